@@ -1,0 +1,1 @@
+"""One question a module. Each takes a `Store`, returns rows, and never prints."""

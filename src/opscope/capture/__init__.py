@@ -1,0 +1,1 @@
+"""The versioned capture format and its reader."""

@@ -1,0 +1,46 @@
+"""The command line: one module a command. This is the one place where errors become exit codes."""
+
+import os
+import sys
+
+import typer
+
+from opscope import __version__
+from opscope.errors import OpscopeError
+
+app = typer.Typer(
+    help="Find where the time and the memory of a deep-learning program went.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"opscope {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    pass
+
+
+# Command modules import NumPy and DuckDB inside their functions, so that `run` and `--help` start fast.
+
+
+def main() -> None:
+    try:
+        app(prog_name="opscope")
+    except OpscopeError as error:
+        print(f"opscope: error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,68 @@
+"""The small vocabularies of the capture format and the tables. The numbers are stored: never change one."""
+
+from enum import IntEnum
+
+
+class SpanKind(IntEnum):
+    OTHER = 0  # an imported span that nothing more is known about
+    OPERATOR = 1  # an eager operator, or a node of the backward pass
+    GRAPH_OPERATOR = 2  # an operator or fused kernel that ran inside a hybrid or symbolic graph
+    RANGE = 3  # a framework's annotation around other work: `record_function`, a whole graph's run
+    USER = 4  # `opscope.span` and the objects of `opscope.profiler`
+    API = 5  # a call into a runtime: MXNet's C API, CUDA, HIP
+    KERNEL = 6  # compute on a device
+    COPY = 7  # a copy or a fill on a device
+    DEVICE_NOTE = 8  # an annotation or a wait on a device, which is not work
+    COLLECTIVE = 9  # communication between ranks on the host, from its start to its completion
+    COLLECTIVE_KERNEL = 10  # the same on a device
+    COMPILE = 11
+    PYTHON = 12  # a Python call in an imported trace
+
+
+class LayerCall(IntEnum):
+    FORWARD = 0  # one call of a module
+    BACKWARD = 1  # one piece of its backward pass
+    FORWARD_PIECE = 2  # a graph's node or a kernel that does part of its forward pass
+    RECOMPUTE = 3  # a call made again during backward, by activation checkpointing
+
+
+class Phase(IntEnum):
+    NONE = 0
+    DATA = 1  # waiting for a batch
+    FORWARD = 2  # a top-level call of a model or a graph
+    BACKWARD = 3
+    OPTIMIZER = 4
+    COMPILE = 5
+    # These two lie over the others instead of nesting among them.
+    STEP = 6  # a whole step that the user, or an imported trace, marked
+    GC = 7
+
+
+class SampleState(IntEnum):
+    PYTHON = 0  # held the interpreter
+    OPERATOR = 1  # inside a framework's operator or graph
+    NATIVE = 2  # other compiled code that let go of the interpreter
+    WAITING = 3  # asleep: on a lock, a queue, I/O or the interpreter
+
+
+class Origin(IntEnum):
+    USER = 0
+    LIBRARY = 1  # the standard library, installed packages and built-in functions
+    OPSCOPE = 2
+
+
+class Role(IntEnum):
+    """What a tensor is known to be. For the rest, the phase that allocated it tells."""
+
+    UNKNOWN = 0
+    PARAMETER = 1
+    BUFFER = 2
+    OPTIMIZER_STATE = 3
+
+
+class MarkScope(IntEnum):
+    GLOBAL = 0
+    PROCESS = 1
+    THREAD = 2
+    TASK = 3
+    MARKER = 4

@@ -1,0 +1,1 @@
+"""Options, start and stop, windows, and following child processes."""

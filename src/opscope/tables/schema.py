@@ -1,0 +1,84 @@
+"""The event tables. Times are integer nanoseconds; `start` counts from the Unix epoch where that is known.
+
+Rows come in no particular order. `own` is self time: `dur` less the time of the rows of the same table
+that are nested directly inside it on its track. It is never negative.
+"""
+
+from typing import NamedTuple
+
+
+class Column(NamedTuple):
+    dtype: str
+    dimension: str | None = None  # the member of `Dimensions` that the numbers refer to
+
+
+STILL_ALIVE = 2**63 - 1  # `allocations.freed` of memory that was never freed
+
+_INT, _SMALL = Column("int64"), Column("int8")
+_TRACK, _NAME = Column("int32", "tracks"), Column("int32", "names")
+_LAYER, _FUNCTION = Column("int32", "layers"), Column("int32", "functions")
+_FRAME = Column("int32", "frames")
+_INTERVAL = {"track": _TRACK, "start": _INT, "dur": _INT, "own": _INT}
+
+TABLES: dict[str, dict[str, Column]] = {
+    # Everything that `stats --by name` lists. `layer` is the innermost one; `depth` counts the operators
+    # around the span; `link` is shared, within a process, by a device's kernel and the span that launched it.
+    "spans": {
+        **_INTERVAL,
+        "name": _NAME,
+        "layer": _LAYER,
+        "detail": Column("int32", "details"),
+        "depth": Column("int16"),
+        "link": _INT,
+    },
+    # `kind` is a LayerCall. On a device's track, a row is one kernel's time.
+    "layer_calls": {**_INTERVAL, "layer": _LAYER, "kind": _SMALL},
+    # `phase` is a Phase, `name` the model, optimizer or loader, and `number` counts that one's rows from 0.
+    "phases": {**_INTERVAL, "phase": _SMALL, "name": _NAME, "number": _INT},
+    # Traced Python calls. `recursive` has bit 0 set when the function was already running on the thread.
+    "calls": {**_INTERVAL, "function": _FUNCTION, "caller": _FUNCTION, "recursive": _SMALL},
+    # Sampled Python stacks: each stands for `dur` of its thread's time. `state` is a SampleState.
+    "samples": {"track": _TRACK, "start": _INT, "dur": _INT, "frame": _FRAME, "state": _SMALL},
+    # One tensor's storage, from `start` to `freed`. `device` names the device ("cpu", "cuda:0") and `name`
+    # the outermost operator. `role` is a Role. With `earlier` set, it was allocated before recording began.
+    "allocations": {
+        "track": _TRACK,
+        "start": _INT,
+        "freed": _INT,
+        "bytes": _INT,
+        "device": _NAME,
+        "name": _NAME,
+        "layer": _LAYER,
+        "frame": _FRAME,
+        "phase": _SMALL,
+        "role": _SMALL,
+        "earlier": _SMALL,
+    },
+    # Traced memory (Python heap, NumPy, tensors) by function, as running totals: the latest row counts.
+    # Bytes go to the innermost function of the user's code, or to the innermost of all where there is none.
+    "heap": {
+        "track": _TRACK,
+        "start": _INT,
+        "function": _FUNCTION,
+        "allocated": _INT,
+        "held": _INT,
+        "peak": _INT,
+    },
+    "counters": {"track": _TRACK, "start": _INT, "name": _NAME, "value": Column("float64")},
+    # `scope` is a MarkScope.
+    "marks": {"track": _TRACK, "start": _INT, "name": _NAME, "scope": _SMALL},
+    # Totals of the events that `--keep` let go. A row sums `spans` (it has a `name`), `layer_calls` (a
+    # `layer` and `kind`) or `calls` (a `function`, and `kind` is their `recursive`).
+    "dropped": {
+        "track": _TRACK,
+        "name": _NAME,
+        "layer": _LAYER,
+        "function": _FUNCTION,
+        "kind": _SMALL,
+        "count": _INT,
+        "dur": _INT,
+        "own": _INT,
+        "shortest": _INT,
+        "longest": _INT,
+    },
+}
