@@ -1,0 +1,155 @@
+"""What each step's time went to."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from opscope.analysis.intervals import Intervals, Times, union
+from opscope.analysis.result import Result, Row
+from opscope.analysis.selection import Selection, host_tracks, names_of_kind, one_of
+from opscope.analysis.steps import NO_STEPS, Phases, Steps, find_steps, read_phases, recording_began
+from opscope.kinds import Phase, SpanKind
+from opscope.tables.store import Store
+
+PARTS = ("data", "forward", "backward", "optimizer", "communication", "other")  # these sum to the step
+OVERLAYS = ("compile", "gc")  # these lie within the parts
+
+# Operators that start communication or wait for it.
+_COMMUNICATING = re.compile(r"_?c10d\w*::|record_param_comms|(gloo|nccl|mpi|ucc|xccl):|KVStore")
+# Operators that do the work themselves. Others, such as backward nodes, may only wrap a wait.
+_WORKING = re.compile(r"(?!autograd::|torch::)\w+::")
+
+
+def split_steps(store: Store, steps: Steps) -> dict[str, Times]:
+    """For each of PARTS and OVERLAYS, the nanoseconds of it in each step."""
+    known = store.derived(_splits_so_far)
+    if steps.process not in known:
+        known[steps.process] = _split(store, steps)
+    return known[steps.process]
+
+
+def by_step(store: Store, selection: Selection | None = None) -> Result:
+    """A row for each step. `summary` has the start-up time and the steady state of each process."""
+    result = Result("step", extra={"summary": []})
+    for steps in find_steps(store):
+        if selection is None or steps.process in selection.windows:
+            rows = _rows(store, steps)
+            if selection and (window := selection.windows[steps.process]):
+                rows = [
+                    rows[i] for i in np.flatnonzero((steps.start >= window[0]) & (steps.start < window[1]))
+                ]
+            result.rows += rows
+            result.extra["summary"].append(steady_state(store, steps))
+    if not result.rows:
+        result.warnings.append(NO_STEPS)
+    return result
+
+
+def steady_state(store: Store, steps: Steps) -> Row:
+    """One process' typical step. The parts are means over the steady steps, and sum to `mean_us`."""
+    process = store.dimensions.processes[steps.process]
+    dur, split = steps.dur[steps.steady], split_steps(store, steps)
+    return {
+        "process": process.label,
+        "rank": process.rank,
+        "found_from": steps.basis,
+        "name": steps.name,
+        "steps": len(steps),
+        "warm_up_steps": steps.warm_up,
+        "start_up_us": _start_up(store, steps),
+        "warm_up_us": int(steps.dur[: steps.warm_up].sum()) / 1000,
+        "median_us": float(np.median(dur)) / 1000,
+        "mean_us": float(dur.mean()) / 1000,
+        "min_us": int(dur.min()) / 1000,
+        "max_us": int(dur.max()) / 1000,
+        **{f"{part}_us": float(split[part][steps.steady].mean()) / 1000 for part in PARTS + OVERLAYS},
+    }
+
+
+def _splits_so_far(store: Store) -> dict[int, dict[str, Times]]:
+    return {}
+
+
+def _rows(store: Store, steps: Steps) -> list[Row]:
+    process = store.dimensions.processes[steps.process]
+    split = split_steps(store, steps)
+    columns: dict[str, Any] = {
+        "step": steps.number,
+        "warm_up": np.arange(len(steps)) < steps.warm_up,
+        "total_us": steps.dur / 1000,
+        **{f"{part}_us": split[part] / 1000 for part in PARTS + OVERLAYS},
+    }
+    return [
+        {"process": process.label, "rank": process.rank, **dict(zip(columns, values, strict=True))}
+        for values in zip(*(column.tolist() for column in columns.values()), strict=True)
+    ]
+
+
+def _start_up(store: Store, steps: Steps) -> float | None:
+    """From the start of recording to the first step, if that is the run's first."""
+    began = recording_began(store, steps.process)
+    if steps.number[0] > 0 or not len(began):
+        return None
+    return max(0, int(steps.start[0] - began[0])) / 1000
+
+
+def _split(store: Store, steps: Steps) -> dict[str, Times]:
+    phases = read_phases(store, steps.process)
+    collectives = _spans(store, host_tracks(store, steps.process), _is_collective(store))
+    split = {part: np.zeros(len(steps), np.int64) for part in PARTS + OVERLAYS}
+    tracks = np.unique(steps.track)
+    for track in tracks:
+        mine = steps.track == track
+        start, end = steps.start[mine], steps.end[mine]
+        taken = collectives - _spans(store, [track], _is_computing(store)) if collectives else collectives
+        split["communication"][mine] = taken.within(start, end)
+        for part, moments in _claims(phases, track, alone=len(tracks) == 1):
+            split[part][mine] += (moments - taken).within(start, end)
+            taken |= moments
+    split["other"] = steps.dur - sum(split[part] for part in PARTS if part != "other")
+    split["gc"] = phases.cover(phases.phase == Phase.GC).within(steps.start, steps.end)
+    return split
+
+
+def _claims(phases: Phases, track: int, alone: bool) -> list[tuple[str, Intervals]]:
+    """The moments of each phase. Where phases nest, the one listed first has the time.
+
+    So a module called to prepare a batch is data, a forward pass repeated for checkpointing is backward,
+    and a forward pass in an optimizer's closure is forward.
+    """
+    here = phases.track == track
+
+    def cover(phase: Phase, threads: Any = here) -> Intervals:
+        return phases.cover(threads & (phases.phase == phase))
+
+    backward = cover(Phase.BACKWARD)
+    claims = [
+        ("compile", cover(Phase.COMPILE)),
+        ("data", cover(Phase.DATA)),
+        ("optimizer", cover(Phase.OPTIMIZER, here & backward.contains(phases.start - 1))),
+        ("backward", backward),
+        ("forward", cover(Phase.FORWARD)),
+        ("optimizer", cover(Phase.OPTIMIZER)),
+    ]
+    if alone:
+        # On a GPU, backward runs on the autograd engine's threads while the stepping thread waits.
+        claims.append(("backward", cover(Phase.BACKWARD, ~here)))
+    return claims
+
+
+def _is_collective(store: Store) -> str:
+    return one_of("name", names_of_kind(store, SpanKind.COLLECTIVE))
+
+
+def _is_computing(store: Store) -> str:
+    names = store.dimensions.names
+    operators = names_of_kind(store, SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR)
+    candidates = [number for number in operators if not _COMMUNICATING.match(names[number].name)]
+    working = [number for number in candidates if _WORKING.match(names[number].name)]
+    return f"({one_of('name', working)} OR (own = dur AND {one_of('name', candidates)}))"
+
+
+def _spans(store: Store, tracks: list[int], condition: str) -> Intervals:
+    found = store.columns(f"SELECT start, dur FROM spans WHERE {one_of('track', tracks)} AND {condition}")
+    return union(found["start"], found["start"] + found["dur"])

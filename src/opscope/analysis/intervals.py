@@ -1,0 +1,69 @@
+"""Sets of moments in time, as sorted intervals that neither touch nor overlap."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Times = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Make one with `union`. Each interval holds its start and not its end."""
+
+    start: Times
+    end: Times
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __or__(self, other: "Intervals") -> "Intervals":
+        return union(np.concatenate([self.start, other.start]), np.concatenate([self.end, other.end]))
+
+    def __and__(self, other: "Intervals") -> "Intervals":
+        edges = self._edges_with(other)
+        return _pieces(edges, self.contains(edges) & other.contains(edges))
+
+    def __sub__(self, other: "Intervals") -> "Intervals":
+        edges = self._edges_with(other)
+        return _pieces(edges, self.contains(edges) & ~other.contains(edges))
+
+    @property
+    def total(self) -> int:
+        return int((self.end - self.start).sum())
+
+    def contains(self, moments: Times) -> NDArray[np.bool_]:
+        begun = np.searchsorted(self.start, moments, "right")
+        return np.asarray(begun > np.searchsorted(self.end, moments, "right"))
+
+    def within(self, start: Times, end: Times) -> Times:
+        """How much of this set lies in each of the given windows, which may overlap."""
+        return self._before(end) - self._before(start)
+
+    def _before(self, moments: Times) -> Times:
+        if not len(self):
+            return np.zeros(len(moments), np.int64)
+        running = np.concatenate([[0], np.cumsum(self.end - self.start)])
+        begun = np.searchsorted(self.start, moments, "right")
+        unfinished = np.where(begun > 0, np.maximum(self.end[begun - 1] - moments, 0), 0)
+        return np.asarray(running[begun] - unfinished, np.int64)
+
+    def _edges_with(self, other: "Intervals") -> Times:
+        return np.sort(np.concatenate([self.start, self.end, other.start, other.end]), kind="stable")
+
+
+def union(start: ArrayLike = (), end: ArrayLike = ()) -> Intervals:
+    """The moments inside any of the given intervals, which may come in any order."""
+    starts, ends = np.asarray(start, np.int64), np.asarray(end, np.int64)
+    lasting = ends > starts
+    starts, ends = np.sort(starts[lasting], kind="stable"), np.sort(ends[lasting], kind="stable")
+    if not len(starts):
+        return Intervals(starts, ends)
+    # With both sorted, nothing is open exactly where the n-th end comes before the next start.
+    gap = starts[1:] > ends[:-1]
+    return Intervals(starts[np.concatenate([[True], gap])], ends[np.concatenate([gap, [True]])])
+
+
+def _pieces(edges: Times, wanted: NDArray[np.bool_]) -> Intervals:
+    return union(edges[:-1][wanted[:-1]], edges[1:][wanted[:-1]])

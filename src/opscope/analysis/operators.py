@@ -1,0 +1,85 @@
+"""Time by name: operators, kernels and spans."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from opscope.analysis.result import Result, Row
+from opscope.analysis.selection import Selection, names_of_kind, one_of, selected
+from opscope.kinds import SpanKind
+from opscope.tables.store import Store
+
+NO_SPANS = (
+    "There are no operators or spans in this recording. Operators come from PyTorch, ONNX Runtime, JAX and "
+    "MXNet when `operators` is not left out of --only; opscope.span() marks any other code."
+)
+_DROPPED = (
+    "Counts and totals cover the whole run, but p50 and p99 only the events that were kept. "
+    "A larger --keep keeps more."
+)
+
+# DuckDB's own quantiles hold every value in memory. Counting equal durations first spills to disk when it
+# must, and is as exact. A percentile is the shortest duration that so many of the events do not exceed.
+_STATISTICS = """
+    WITH equal AS (SELECT key, dur, count(*) AS n, sum(own) AS own FROM ({events}) GROUP BY key, dur),
+    ranked AS (
+        SELECT *, sum(n) OVER (PARTITION BY key ORDER BY dur ROWS UNBOUNDED PRECEDING) AS reached,
+            sum(n) OVER (PARTITION BY key) AS events
+        FROM equal
+    )
+    SELECT key, sum(n), sum(dur::HUGEINT * n), sum(own), min(dur), max(dur),
+        min(dur) FILTER (reached * 2 >= events), min(dur) FILTER (reached * 100 >= events * 99)
+    FROM ranked GROUP BY key
+"""
+
+
+def by_name(
+    store: Store, selection: Selection | None = None, kinds: Collection[SpanKind] | None = None
+) -> Result:
+    """A row for each category and name, the most self time first."""
+    wanted = "name > 0" if kinds is None else one_of("name", names_of_kind(store, *kinds))
+    source, key = _merged_names(store)
+    events = (
+        f"SELECT {key} AS key, dur, own FROM {selected(store, 'spans', selection)} {source} WHERE {wanted}"
+    )
+    found = {number: list(figures) for number, *figures in store.rows(_STATISTICS.format(events=events))}
+    result = Result("name")
+    if store.row_counts["dropped"]:
+        for number, count, total, own, shortest, longest in store.rows(
+            f"SELECT {key}, sum(count), sum(dur), sum(own), min(shortest), max(longest) "
+            f"FROM {selected(store, 'dropped', selection)} {source} WHERE {wanted} AND count > 0 GROUP BY 1"
+        ):
+            kept = found.setdefault(number, [0, 0, 0, shortest, longest, None, None])
+            kept[:3] = kept[0] + count, kept[1] + total, kept[2] + own
+            kept[3:5] = min(kept[3], shortest), max(kept[4], longest)
+            result.warnings = [_DROPPED]
+    for number, figures in found.items():
+        name = store.dimensions.names[number]
+        result.rows.append({"category": name.category, "name": name.name, **_timing(*figures)})
+    result.rows.sort(key=lambda row: (-row["self_us"], -row["total_us"], row["name"], row["category"] or ""))
+    if not result.rows:
+        result.warnings.append(NO_SPANS)
+    return result
+
+
+def _merged_names(store: Store) -> tuple[str, str]:
+    """A join, and the key that it gives, under which names that differ only in kind are one."""
+    first: dict[tuple[str | None, str], int] = {}
+    keys = [first.setdefault(name[:2], number) for number, name in store.dimensions.names.items()]
+    if len(first) == len(keys):
+        return "", "name"
+    store.define("merged_names", {"id": np.arange(1, len(keys) + 1), "merged": np.array(keys)})
+    return "JOIN merged_names ON name = id", "merged"
+
+
+def _timing(count: int, total: int, own: int, least: int, most: int, p50: int | None, p99: int | None) -> Row:
+    return {
+        "count": count,
+        "total_us": total / 1000,
+        "self_us": own / 1000,
+        "min_us": least / 1000,
+        "max_us": most / 1000,
+        "mean_us": total / (count * 1000),
+        "p50_us": None if p50 is None else p50 / 1000,
+        "p99_us": None if p99 is None else p99 / 1000,
+    }

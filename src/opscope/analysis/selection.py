@@ -1,0 +1,66 @@
+"""The part of a recording that a question is asked of."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from opscope.kinds import SpanKind
+from opscope.tables.store import Store
+
+Window = tuple[int, int]  # nanoseconds; holds its start and not its end
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Some processes, by number, each with a window of time or None for all of it.
+
+    An event is selected, whole, if it starts in the window of its process.
+    """
+
+    windows: Mapping[int, Window | None]
+
+    @classmethod
+    def of(cls, processes: Iterable[int], window: Window | None = None) -> "Selection":
+        return cls(dict.fromkeys(processes, window))
+
+
+def selected(store: Store, table: str, selection: Selection | None) -> str:
+    """SQL for the selected rows of an event table, to stand after FROM."""
+    if selection is None:
+        return table
+    timeless = table == "dropped"  # nobody knows when those happened, so no window holds them
+    windows = [
+        "({}, {}::BIGINT, {}::BIGINT)".format(number, *(window or (-(2**63) + 1, 2**63 - 1)))
+        for number, track in store.dimensions.tracks.items()
+        if track.process in selection.windows
+        and ((window := selection.windows[track.process]) is None or not timeless)
+    ]
+    if not windows:
+        return f"(SELECT * FROM {table} WHERE false)"
+    # CASE keeps the planner from choosing a range join over the much faster one on tracks.
+    inside = "true" if timeless else "CASE WHEN e.start >= w.low THEN e.start < w.high ELSE false END"
+    return (
+        f"(SELECT e.* FROM {table} e JOIN (VALUES {', '.join(windows)}) w(track, low, high) "
+        f"ON e.track = w.track WHERE {inside})"
+    )
+
+
+def one_of(column: str, numbers: Iterable[int]) -> str:
+    """An SQL condition that holds where the column has one of the numbers."""
+    listed = ", ".join(str(int(number)) for number in numbers)
+    return f"{column} IN ({listed})" if listed else "false"
+
+
+def names_of_kind(store: Store, *kinds: SpanKind) -> list[int]:
+    return [number for number, name in store.dimensions.names.items() if name.kind in kinds]
+
+
+def host_tracks(store: Store, process: int) -> list[int]:
+    tracks = store.dimensions.tracks.items()
+    return [number for number, track in tracks if track.process == process and track.device is None]
+
+
+def with_helpers(store: Store, process: int) -> list[int]:
+    """A process and the children of its rank, such as its DataLoader workers."""
+    processes = store.dimensions.processes
+    rank = processes[process].rank
+    return [process, *(n for n, p in processes.items() if n != process and p.is_child and p.rank == rank)]

@@ -1,0 +1,221 @@
+"""Where each training or inference step begins and ends, and which steps are the steady state."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.analysis.intervals import Intervals, Times, union
+from opscope.analysis.selection import Selection, Window, host_tracks, one_of, with_helpers
+from opscope.kinds import Phase
+from opscope.tables.store import Store
+
+# After the first step, a leading step is warm-up while it compiles or takes this many times the median of
+# the later half of the steps. At most half of the steps are warm-up.
+WARM_UP_SLOWDOWN = 1.5
+# An optimizer that steps this many times less often than another does not set the pace of the loop.
+RARE_OPTIMIZER_RATIO = 10
+
+NO_STEPS = (
+    "No steps were found: there is no optimizer step, model call or marked step in this recording. "
+    "Call opscope.step() at the end of each iteration, and leave `steps` in --only."
+)
+
+Basis = Literal["marks", "optimizer", "model"]
+_Rows = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """The steps of one process, as equally long arrays ordered by start. There is at least one."""
+
+    process: int
+    basis: Basis  # what they were found from
+    name: str  # of that optimizer or model
+    number: Times  # the ordinal in the whole run, from 0
+    track: Times  # the thread that took the step
+    start: Times
+    end: Times
+    warm_up: int  # how many of the leading steps are not steady
+
+    def __len__(self) -> int:
+        return len(self.number)
+
+    @property
+    def dur(self) -> Times:
+        return self.end - self.start
+
+    @property
+    def steady(self) -> slice:
+        """An index into the arrays. It is never empty."""
+        return slice(self.warm_up, None)
+
+    @property
+    def steady_window(self) -> Window:
+        return int(self.start[self.warm_up]), int(self.end.max())
+
+
+class Phases(NamedTuple):
+    """The rows of `phases` on the host threads of one process, ordered by start."""
+
+    track: Times
+    start: Times
+    end: Times
+    phase: Times
+    name: Times
+    number: Times
+
+    def cover(self, rows: NDArray[Any]) -> Intervals:
+        return union(self.start[rows], self.end[rows])
+
+
+def find_steps(store: Store) -> list[Steps]:
+    """The steps of every process that takes any, by rank."""
+    return store.derived(_find_all)
+
+
+def steady_selection(store: Store, *steps: Steps) -> Selection:
+    """The steady steps of the given processes, with what their helpers did meanwhile."""
+    windows = {helper: own.steady_window for own in steps for helper in with_helpers(store, own.process)}
+    return Selection({**windows, **{own.process: own.steady_window for own in steps}})
+
+
+def read_phases(store: Store, process: int) -> Phases:
+    found = store.columns(
+        'SELECT track, start, start + dur AS "end", phase, name, number FROM phases '
+        f"WHERE {one_of('track', host_tracks(store, process))} ORDER BY start, dur DESC"
+    )
+    return Phases(**{name: values.astype(np.int64) for name, values in found.items()})
+
+
+def recording_began(store: Store, process: int) -> Times:
+    """Each moment at which recording was switched on in a process."""
+    return store.derived(_switches).get(process, np.zeros(0, np.int64))
+
+
+def _switches(store: Store) -> dict[int, Times]:
+    names = [n for n, name in store.dimensions.names.items() if name[:2] == ("opscope", "recording on")]
+    rows = store.rows(
+        "SELECT t.process, list(m.start ORDER BY m.start) FROM marks m JOIN tracks t ON m.track = t.id "
+        f"WHERE {one_of('m.name', names)} GROUP BY 1"
+    )
+    return {process: np.array(moments, np.int64) for process, moments in rows}
+
+
+def _find_all(store: Store) -> list[Steps]:
+    if not store.row_counts["phases"]:
+        return []
+    processes = store.dimensions.processes
+    with_phases = store.rows("SELECT DISTINCT t.process FROM phases p JOIN tracks t ON p.track = t.id")
+    found = [steps for (process,) in with_phases if (steps := _find(store, process))]
+    # A worker that calls modules, as torchvision's transforms are, is not taking steps of its own.
+    leading = [steps for steps in found if steps.basis != "model" or not processes[steps.process].is_child]
+    return sorted(leading or found, key=lambda steps: (processes[steps.process].rank or 0, steps.process))
+
+
+def _find(store: Store, process: int) -> Steps | None:
+    phases = read_phases(store, process)
+    basis: Basis
+    if len(rows := _marked(phases)):
+        basis, number = "marks", phases.number[rows]
+    elif (phases.phase == Phase.OPTIMIZER).any():
+        basis, (rows, number) = "optimizer", _optimizer_steps(phases)
+    elif len(rows := _model_calls(phases)):
+        basis, number = "model", phases.number[rows]
+    else:
+        return None
+    start, end, track = phases.start[rows], phases.end[rows], phases.track[rows]
+    whole_first = basis == "marks"
+    if basis == "optimizer" or (basis == "model" and len(np.unique(track)) == 1):
+        if basis == "model":
+            end = _end_after_backward(phases, start, end)
+        # --steps switches recording on between two steps; anything else may do so in the middle of one.
+        whole_first = bool((store.dimensions.processes[process].info.get("options") or {}).get("steps"))
+        start = _starts(phases, start, end, number, recording_began(store, process), whole_first)
+    compiling = phases.cover(phases.phase == Phase.COMPILE).within(start, end) > 0
+    warm_up = _count_warm_up(end - start, compiling, first_is_warm=whole_first and number[0] > 0)
+    named = int(phases.name[rows[-1]])
+    name = store.dimensions.names[named].name if named else ""
+    return Steps(process, basis, name, number, track, start, end, warm_up)
+
+
+def _marked(phases: Phases) -> _Rows:
+    return np.flatnonzero(phases.phase == Phase.STEP)
+
+
+def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
+    """Optimizers that are used in the same stretch of time share steps; later ones carry the count on."""
+    rows = np.flatnonzero(phases.phase == Phase.OPTIMIZER)
+    rows = rows[np.argsort(phases.name[rows], kind="stable")]
+    optimizers = np.split(rows, np.flatnonzero(np.diff(phases.name[rows])) + 1)
+    stretches: list[list[_Rows]] = []
+    busy_until = 0
+    for calls in sorted(optimizers, key=lambda calls: int(calls[0])):
+        if not stretches or phases.start[calls[0]] >= busy_until:
+            stretches.append([])
+        stretches[-1].append(calls)
+        busy_until = max(busy_until, int(phases.end[calls].max()))
+    batches = phases.start[phases.phase == Phase.DATA]
+    chosen, numbers, following = [], [], 0
+    for stretch in stretches:
+        calls = _pace_setter(phases, stretch, batches)
+        calls = calls[np.argsort(phases.end[calls], kind="stable")]
+        number = phases.number[calls] + max(0, following - int(phases.number[calls[0]]))
+        following = int(number[-1]) + 1
+        chosen.append(calls)
+        numbers.append(number)
+    return np.concatenate(chosen), np.concatenate(numbers)
+
+
+def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Rows:
+    """The optimizer that steps once an iteration, and last in it."""
+    most = max(map(len, optimizers))
+    counts = [len(calls) for calls in optimizers if len(calls) * RARE_OPTIMIZER_RATIO > most]
+    first = min(phases.start[calls[0]] for calls in optimizers)
+    last = max(phases.end[calls[-1]] for calls in optimizers)
+    fetched = int(np.searchsorted(batches, last) - np.searchsorted(batches, first))
+    iterations = min(counts, key=lambda count: abs(count - fetched - 1)) if fetched else min(counts)
+    # A run that stops in the middle of an iteration leaves some optimizers one step ahead.
+    paced = [calls for calls in optimizers if abs(len(calls) - iterations) <= 1]
+    return max(paced, key=lambda calls: int(phases.end[calls[0]]))
+
+
+def _model_calls(phases: Phases) -> _Rows:
+    """The calls of the model that took the most time, leaving out modules that prepare data."""
+    calls = phases.phase == Phase.FORWARD
+    for track in np.unique(phases.track[phases.phase == Phase.DATA]):
+        here = phases.track == track
+        calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))
+    if not calls.any():
+        return np.flatnonzero(calls)
+    time_by_name = np.bincount(phases.name[calls], (phases.end - phases.start)[calls] + 1)
+    return np.flatnonzero(calls & (phases.name == time_by_name.argmax()))
+
+
+def _end_after_backward(phases: Phases, start: Times, end: Times) -> Times:
+    """A loop that updates its weights by hand has no optimizer, and its step ends with backward."""
+    backward = phases.phase == Phase.BACKWARD
+    step = np.searchsorted(start, phases.start[backward], "right") - 1
+    end = end.copy()
+    np.maximum.at(end, step[step >= 0], phases.end[backward][step >= 0])
+    return np.maximum.accumulate(end)
+
+
+def _starts(phases: Phases, called: Times, end: Times, number: Times, began: Times, aligned: bool) -> Times:
+    """A step starts where the one before it ended, unless recording was off in between."""
+    previous_end = np.concatenate([[np.iinfo(np.int64).min], end[:-1]])
+    switched_on = np.concatenate([[np.iinfo(np.int64).min], began])[np.searchsorted(began, called, "right")]
+    resumed = switched_on > previous_end
+    follows = np.concatenate([[False], np.diff(number) <= 1]) & ~resumed
+    work = phases.start[np.isin(phases.phase, [Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER])]
+    first_work = work[np.minimum(np.searchsorted(work, np.maximum(previous_end, switched_on)), len(work) - 1)]
+    opening = np.where(resumed & aligned & (number > 0), switched_on, np.minimum(first_work, called))
+    return np.where(follows, previous_end, opening)
+
+
+def _count_warm_up(dur: Times, compiling: NDArray[np.bool_], first_is_warm: bool) -> int:
+    half = len(dur) // 2
+    cold = (compiling | (dur > WARM_UP_SLOWDOWN * np.median(dur[half:])))[:half]
+    cold[:1] |= not first_is_warm
+    return half if cold.all() else int(cold.argmin())

@@ -1,0 +1,67 @@
+"""The views that `stats --by` offers."""
+
+import difflib
+import importlib
+from collections import Counter
+
+from opscope.analysis.result import Result, Row
+from opscope.errors import OpscopeError
+from opscope.tables.store import Store
+
+# The module that has each view's `by_VIEW`. It is imported on demand, to keep the first table quick.
+_MODULES = {
+    "name": "operators",
+    "layer": "layers",
+    "shape": "shapes",
+    "function": "functions",
+    "line": "functions",
+    "step": "breakdown",
+    "memory": "memory",
+    "rank": "ranks",
+    "device": "device",
+}
+VIEWS = tuple(_MODULES)
+_OTHER_NAMES = {"operator": "name", "op": "name", "module": "layer"}
+
+
+def view_named(by: str) -> str:
+    """The view that a user means: letter case and a plural make no difference."""
+    word = str(by).strip().lower().removesuffix("s")
+    view = _OTHER_NAMES.get(word, word)
+    if view not in _MODULES:
+        close = difflib.get_close_matches(word, VIEWS, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise OpscopeError(f"there is no view by {by!r}.{hint} The views are {', '.join(VIEWS)}.")
+    return view
+
+
+def stats(store: Store, by: str) -> Result:
+    view = view_named(by)
+    module = importlib.import_module(f"opscope.analysis.{_MODULES[view]}")
+    result: Result = getattr(module, f"by_{view}")(store)
+    return result
+
+
+def top_rows(result: Result, count: int) -> list[Row]:
+    """The rows that matter most, in their order."""
+    rows = result.rows
+    if result.view == "layer":
+        # No layer takes longer than the one that holds it, so what is left is still a tree.
+        heaviest = sorted(range(len(rows)), key=lambda index: -rows[index]["total_us"])[:count]
+        return [rows[index] for index in sorted(heaviest)]
+    if result.view == "memory":
+        seen: Counter[tuple[object, ...]] = Counter()
+        kept = []
+        for row in rows:
+            ranking = row["process"], row["pid"], row["device"], row["moment"], row["by"]
+            seen[ranking] += 1
+            if seen[ranking] <= count:
+                kept.append(row)
+        return kept
+    return rows[:count]
+
+
+def fusion_mode(store: Store) -> str | None:
+    """Whether graph engines kept their fused kernels or split them, if the recording says."""
+    modes = {process.info.get("fusion") for process in store.dimensions.processes}
+    return ", ".join(sorted(str(mode) for mode in modes if mode)) or None

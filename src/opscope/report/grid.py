@@ -1,0 +1,89 @@
+"""Rows as aligned text. Rich's tables take seconds over thousands of rows, and these need little of them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from opscope.analysis.result import Row
+from opscope.units import format_bytes, format_share, format_time, printable
+
+_GAP = "  "
+_ROOMY_TEXT = 36  # optional columns go before a name is cut shorter than this
+_LEAST_TEXT = 12
+
+
+class Column(NamedTuple):
+    title: str
+    cell: Callable[[Row], str]
+    is_text: bool = False  # aligned left, and cut when there is no room
+    optional: int = 0  # in a narrow terminal, the columns with the highest number go first
+
+
+def format_value(key: str, value: Any) -> str:
+    """A value in the unit that the ending of its key names."""
+    if value is None:
+        return "-"
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
+    if key.endswith("_us"):
+        return format_time(value)
+    if key.endswith("bytes"):
+        return format_bytes(value)
+    if key.endswith("share"):
+        return format_share(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
+
+
+def column(key: str, title: str | None = None, *, is_text: bool = False, optional: int = 0) -> Column:
+    if title is None:
+        title = key.removesuffix("_us").removesuffix("_bytes").replace("_", " ").capitalize()
+    return Column(title, lambda row: format_value(key, row.get(key)), is_text, optional)
+
+
+def grid(columns: Sequence[Column], rows: Sequence[Row], width: int | None) -> list[str]:
+    """A line of titles, then a line a row. With no width, as in a pipe, nothing is cut or left out."""
+    cells = [[printable(c.title), *(printable(c.cell(row)) for row in rows)] for c in columns]
+    widths = {index: max(map(_length, texts)) for index, texts in enumerate(cells)}
+    if width is not None:
+        _fit(columns, widths, width)
+    padded = [
+        [_pad(shorten(text, room), room, columns[index].is_text) for text in cells[index]]
+        for index, room in widths.items()
+    ]
+    return [_GAP.join(line).rstrip() for line in zip(*padded, strict=True)]
+
+
+def shorten(text: str, room: int) -> str:
+    """Cut from the middle, because names tend to differ at both ends."""
+    kept = room - 1
+    cut = text
+    while _length(cut) > room and kept >= 0:
+        cut = text[: kept // 2] + "…" + text[len(text) - (kept - kept // 2) :]
+        kept -= 1
+    return cut
+
+
+def _fit(columns: Sequence[Column], widths: dict[int, int], width: int) -> None:
+    def needed(text_limit: int) -> int:
+        rooms = [min(room, text_limit) if columns[i].is_text else room for i, room in widths.items()]
+        return sum(rooms) + len(_GAP) * (len(rooms) - 1)
+
+    for index in sorted(widths, key=lambda index: -columns[index].optional):
+        if columns[index].optional and needed(_ROOMY_TEXT) > width:
+            del widths[index]
+    limit = next((limit for limit in range(width, _LEAST_TEXT, -1) if needed(limit) <= width), _LEAST_TEXT)
+    for index, room in widths.items():
+        if columns[index].is_text:
+            widths[index] = min(room, limit)
+
+
+def _length(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _pad(text: str, room: int, is_text: bool) -> str:
+    space = " " * (room - _length(text))
+    return text + space if is_text else space + text
