@@ -6,6 +6,7 @@ import sys
 import typer
 
 from opscope import __version__
+from opscope.cli import stats
 from opscope.errors import OpscopeError
 
 app = typer.Typer(
@@ -33,6 +34,7 @@ def _options(
 
 
 # Command modules import NumPy and DuckDB inside their functions, so that `run` and `--help` start fast.
+app.command()(stats.stats)
 
 
 def main() -> None:
