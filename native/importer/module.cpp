@@ -1,0 +1,181 @@
+// `opscope._importer`: the binding of the scanner and the sweeps. src/opscope/_importer.pyi has the signatures.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <new>
+
+#include "nesting.h"
+#include "scanner.h"
+
+namespace opscope::importer {
+namespace {
+
+constexpr const char* kCapsuleName = "opscope._importer.Scanner";
+
+// A NumPy array's memory. The callers in Python see to types and lengths.
+template <class T>
+struct Array : Py_buffer {
+  Array() : Py_buffer{} {}
+  Array(const Array&) = delete;
+  ~Array() { PyBuffer_Release(this); }
+  Py_buffer* view() { return this; }
+  T* data() const { return static_cast<T*>(buf); }
+  int32_t size() const { return static_cast<int32_t>(len / sizeof(T)); }
+};
+
+struct IntervalArrays {
+  Array<int32_t> track;
+  Array<int64_t> start, dur;
+  Intervals rows() const { return {track.data(), start.data(), dur.data(), track.size()}; }
+};
+
+template <PyObject* (*function)(PyObject*)>
+PyObject* guarded(PyObject*, PyObject* arguments) {
+  try {
+    return function(arguments);
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+Scanner* scanner_of(PyObject* capsule) { return static_cast<Scanner*>(PyCapsule_GetPointer(capsule, kCapsuleName)); }
+
+template <class Items, class Convert>
+PyObject* list_of(const Items& items, Convert convert) {
+  PyObject* list = PyList_New(static_cast<Py_ssize_t>(items.size()));
+  Py_ssize_t index = 0;
+  for (auto item = items.begin(); list && item != items.end(); ++item) {
+    PyObject* converted = convert(*item);
+    if (!converted || PyList_SetItem(list, index++, converted) < 0) Py_CLEAR(list);
+  }
+  return list;
+}
+
+PyObject* bytes_of(Text text) { return PyBytes_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())); }
+
+PyObject* pair_of(Text first, Text second) { return Py_BuildValue("NN", bytes_of(first), bytes_of(second)); }
+
+PyObject* split_pair(Text joined) {
+  const size_t at = joined.find(EventReader::kSeparator);
+  return pair_of(joined.substr(0, at), joined.substr(at + EventReader::kSeparator.size()));
+}
+
+PyObject* scanner(PyObject* arguments) {
+  PyObject* list;
+  Py_ssize_t event, header, args, name, names;
+  int depth, verbatim;
+  if (!PyArg_ParseTuple(arguments, "O!pnnnnni", &PyList_Type, &list, &verbatim, &event, &header, &args, &name, &names, &depth)) {
+    return nullptr;
+  }
+  std::vector<WantedArg> wanted;
+  for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
+    const char* key;
+    int slot;
+    if (!PyArg_Parse(PyList_GetItem(list, index), "(si)", &key, &slot)) return nullptr;
+    if (slot < WantedArg::kAsText || slot >= kNumberSlots) return PyErr_Format(PyExc_ValueError, "no slot %d", slot);
+    wanted.push_back({key, slot});
+  }
+  const Limits limits{size_t(event), size_t(header), size_t(args), size_t(name), size_t(names), depth};
+  return PyCapsule_New(new Scanner(wanted, limits, verbatim), kCapsuleName, [](PyObject* self) { delete scanner_of(self); });
+}
+
+PyObject* feed(PyObject* arguments) {
+  PyObject* capsule;
+  Array<char> bytes;
+  int last;
+  if (!PyArg_ParseTuple(arguments, "Oy*p", &capsule, bytes.view(), &last)) return nullptr;
+  Scanner* self = scanner_of(capsule);
+  if (!self) return nullptr;
+  self->reader.output.clear();
+  const Refusal refusal = self->feed(Text(bytes.data(), bytes.len), last);
+  return Py_BuildValue("iN", static_cast<int>(refusal), bytes_of(self->reader.output));
+}
+
+PyObject* findings(PyObject* arguments) {
+  PyObject* capsule;
+  if (!PyArg_ParseTuple(arguments, "O", &capsule)) return nullptr;
+  const Scanner* self = scanner_of(capsule);
+  if (!self) return nullptr;
+  const EventReader& reader = self->reader;
+  return Py_BuildValue("NNNNinnn", list_of(reader.labels.all(), split_pair), list_of(reader.threads.all(), split_pair),
+                       list_of(reader.args.all(), bytes_of),
+                       list_of(self->header, [](const auto& member) { return pair_of(member.first, member.second); }),
+                       static_cast<int>(self->ending()), Py_ssize_t(self->damaged), Py_ssize_t(reader.untimed),
+                       Py_ssize_t(reader.args_let_go));
+}
+
+PyObject* bind_timeline_order(PyObject* arguments) {
+  IntervalArrays in;
+  Array<int8_t> level;
+  Array<int32_t> order;
+  int inner_first;
+  if (!PyArg_ParseTuple(arguments, "y*y*y*y*pw*", in.track.view(), in.start.view(), in.dur.view(), level.view(),
+                        &inner_first, order.view())) {
+    return nullptr;
+  }
+  timeline_order(in.rows(), level.data(), inner_first, order.data());
+  Py_RETURN_NONE;
+}
+
+PyObject* bind_nest(PyObject* arguments) {
+  IntervalArrays in;
+  Array<int32_t> parent;
+  Array<int64_t> own;
+  if (!PyArg_ParseTuple(arguments, "y*y*y*w*w*", in.track.view(), in.start.view(), in.dur.view(), parent.view(),
+                        own.view())) {
+    return nullptr;
+  }
+  nest(in.rows(), parent.data(), own.data());
+  Py_RETURN_NONE;
+}
+
+PyObject* bind_inherit(PyObject* arguments) {
+  Array<int32_t> parent, values;
+  if (!PyArg_ParseTuple(arguments, "y*w*", parent.view(), values.view())) return nullptr;
+  inherit(parent.data(), parent.size(), values.data());
+  Py_RETURN_NONE;
+}
+
+PyObject* bind_find_innermost(PyObject* arguments) {
+  IntervalArrays in;
+  Array<int32_t> track, innermost;
+  Array<int64_t> time;
+  if (!PyArg_ParseTuple(arguments, "y*y*y*y*y*w*", in.track.view(), in.start.view(), in.dur.view(), track.view(),
+                        time.view(), innermost.view())) {
+    return nullptr;
+  }
+  find_innermost(in.rows(), track.data(), time.data(), track.size(), innermost.data());
+  Py_RETURN_NONE;
+}
+
+template <class In, class Out, void (*sweep)(const int32_t*, int32_t, const In*, Out*)>
+PyObject* bind_sweep(PyObject* arguments) {
+  Array<int32_t> rows;
+  Array<In> in;
+  Array<Out> out;
+  if (!PyArg_ParseTuple(arguments, "y*y*w*", rows.view(), in.view(), out.view())) return nullptr;
+  sweep(rows.data(), rows.size(), in.data(), out.data());
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"scanner", guarded<scanner>, METH_VARARGS, nullptr},
+    {"feed", guarded<feed>, METH_VARARGS, nullptr},
+    {"findings", guarded<findings>, METH_VARARGS, nullptr},
+    {"timeline_order", guarded<bind_timeline_order>, METH_VARARGS, nullptr},
+    {"nest", guarded<bind_nest>, METH_VARARGS, nullptr},
+    {"inherit", guarded<bind_inherit>, METH_VARARGS, nullptr},
+    {"find_innermost", guarded<bind_find_innermost>, METH_VARARGS, nullptr},
+    {"count_around", guarded<bind_sweep<int8_t, int16_t, count_around>>, METH_VARARGS, nullptr},
+    {"number_paths", guarded<bind_sweep<int32_t, int32_t, number_paths>>, METH_VARARGS, nullptr},
+    {"find_recursion", guarded<bind_sweep<int32_t, int8_t, find_recursion>>, METH_VARARGS, nullptr},
+    {"match_ends", guarded<bind_sweep<int8_t, int32_t, match_ends>>, METH_VARARGS, nullptr},
+    {nullptr, nullptr, 0, nullptr},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "opscope._importer", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace opscope::importer
+
+PyMODINIT_FUNC PyInit__importer() { return PyModule_Create(&opscope::importer::module); }

@@ -1,0 +1,105 @@
+"""Tensors' lifetimes, from the `[memory]` events of a trace recorded with `profile_memory`."""
+
+import numpy as np
+
+from opscope.importers.events import Rows, remove, selected
+from opscope.importers.python_calls import PythonCalls
+from opscope.importers.scan import AS_TEXT, MISSING
+from opscope.importers.text import whole_number
+from opscope.importers.timeline import OPERATORS, Timeline, concatenated, present
+from opscope.tables import nesting
+from opscope.tables.nesting import Array
+from opscope.tables.schema import STILL_ALIVE
+
+ARGS = {"Bytes": 1, "Addr": 2, "Total Allocated": 3, "Device Type": AS_TEXT, "Device Id": AS_TEXT}
+_BYTES, _ADDRESS, _TOTAL = "number1", "number2", "number3"
+
+# `c10::DeviceType`. PyTorch calls an AMD GPU (6) "cuda" too.
+_DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 14: "meta", 15: "hpu", 19: "mtia"}
+
+
+def add_allocations(timeline: Timeline, calls: PythonCalls, phases: Rows) -> None:
+    events = timeline.events
+    is_memory = events.labelled(lambda _, name: name == "[memory]")[events.instants["label"]]
+    changes = selected(events.instants, is_memory)
+    remove(events.instants, is_memory)
+    remove(changes, (changes[_BYTES] == MISSING) | (changes[_BYTES] == 0))
+    if not len(changes["start"]):
+        return
+    changes["track"] = timeline.track_of_thread[changes["thread"]]
+    changes["device"] = _devices(timeline, changes["args"])
+    # PyTorch 1.9 gives no address. Its size is then all that ties a free to an allocation.
+    block = np.where(changes[_ADDRESS] == MISSING, np.abs(changes[_BYTES]), changes[_ADDRESS])
+    order = np.lexsort((block, changes["device"]))
+    group = np.empty(len(order), np.int32)
+    group[order] = np.cumsum(_differs(block[order]) | _differs(changes["device"][order]))
+
+    is_allocation = changes[_BYTES] > 0
+    allocations, frees = nesting.match_ends(group, changes["start"], is_allocation)
+    freed = np.full(len(group), STILL_ALIVE)
+    freed[allocations] = changes["start"][frees]
+    new = {
+        "track": changes["track"][is_allocation],
+        "start": changes["start"][is_allocation],
+        "freed": freed[is_allocation],
+        "bytes": changes[_BYTES][is_allocation],
+        "device": changes["device"][is_allocation],
+    }
+    timeline.add("allocations", new | _context(timeline, calls, phases, new["track"], new["start"]))
+    frees_older = ~is_allocation
+    frees_older[frees] = False
+    timeline.add("allocations", _older(timeline, changes, frees_older))
+
+
+def _differs(values: Array) -> Array:
+    return np.concatenate([[False], values[1:] != values[:-1]])
+
+
+def _devices(timeline: Timeline, args: Array) -> Array:
+    names = np.zeros(len(timeline.events.scan.args), np.int32)
+    for number in present(args, len(names)):
+        found = timeline.events.args(number)
+        kind = whole_number(found.get("Device Type"))
+        name = f"{_DEVICE_TYPES.get(kind, f'device{kind}')}:{found.get('Device Id', 0)}" if kind else "cpu"
+        names[number] = timeline.name_id(name)
+    devices: Array = names[args]
+    return devices
+
+
+def _context(timeline: Timeline, calls: PythonCalls, phases: Rows, track: Array, time: Array) -> Rows:
+    span = nesting.find_innermost(timeline.track, timeline.start, timeline.dur, track, time)
+    operators = timeline.outermost(timeline.of_kind(*OPERATORS))
+    operator = nesting.find_innermost(*timeline.intervals(operators).values(), track, time)
+    phases = selected(phases, nesting.timeline_order(phases["track"], phases["start"], phases["dur"]))
+    phase = nesting.find_innermost(phases["track"], phases["start"], phases["dur"], track, time)
+    return {
+        "name": nesting.of_rows(timeline.name[operators], operator),
+        "layer": nesting.of_rows(timeline.layer, span),
+        "frame": calls.frames_at(track, time),
+        "phase": nesting.of_rows(phases["phase"], phase),
+    }
+
+
+def _older(timeline: Timeline, changes: Rows, frees_older: Array) -> Rows:
+    """What was allocated before the recording: blocks that it saw freed, and the rest of the allocator's total."""
+    seen = {
+        "track": changes["track"][frees_older],
+        "freed": changes["start"][frees_older],
+        "bytes": -changes[_BYTES][frees_older],
+        "device": changes["device"][frees_older],
+    }
+    by_time = np.argsort(changes["start"], kind="stable")
+    devices, first = np.unique(changes["device"][by_time], return_index=True)
+    first = by_time[first]
+    seen_bytes = np.zeros(int(devices.max()) + 1, np.int64)
+    np.add.at(seen_bytes, seen["device"], seen["bytes"])
+    rest = changes[_TOTAL][first] - changes[_BYTES][first] - seen_bytes[devices]
+    unseen = {
+        "track": changes["track"][first],
+        "freed": np.full(len(first), STILL_ALIVE),
+        "bytes": rest,
+        "device": devices,
+    }
+    older = concatenated([seen, selected(unseen, (changes[_TOTAL][first] >= 0) & (rest > 0))])
+    count, beginning = len(older["bytes"]), timeline.start.min(initial=changes["start"].min())
+    return older | {"start": np.full(count, beginning), "earlier": np.ones(count, np.int8)}
