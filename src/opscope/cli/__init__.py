@@ -6,7 +6,7 @@ import sys
 import typer
 
 from opscope import __version__
-from opscope.cli import stats
+from opscope.cli import export, sql, stats
 from opscope.errors import OpscopeError
 
 app = typer.Typer(
@@ -35,6 +35,8 @@ def _options(
 
 # Command modules import NumPy and DuckDB inside their functions, so that `run` and `--help` start fast.
 app.command()(stats.stats)
+app.command()(export.export)
+app.command()(sql.sql)
 
 
 def main() -> None:

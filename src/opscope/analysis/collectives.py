@@ -1,0 +1,128 @@
+"""Which spans on different ranks are one and the same collective."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from opscope.analysis.intervals import Times
+from opscope.kinds import SpanKind
+from opscope.tables.store import Store
+
+# On the host, a device backend's span covers only the launch. Its kernel is the collective.
+_ONLY_A_LAUNCH = re.compile(r"[nrhx]ccl:", re.IGNORECASE)
+# The other side of these has another name and is one rank among many, so there is nothing to line up.
+_ONE_SIDED = re.compile(r":(send|recv)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """One entry for each rank's part in each collective, on that rank's own clock."""
+
+    rank: Times
+    track: Times
+    name: Times
+    start: Times
+    end: Times
+    number: Times  # shared by the parts of one collective; -1 where no other rank's part was found
+    partner: Times  # the entry that this one was matched with, or -1. All parts point to the same one.
+
+
+def match_collectives(store: Store) -> Collectives:
+    """Ranks issue the collectives of a group in the same order, so the n-th of a kind is the same one."""
+    found = store.columns(
+        f"""SELECT track, name, detail, start, start + dur AS "end" FROM spans
+            WHERE name IN (SELECT id FROM names
+                           WHERE kind IN ({SpanKind.COLLECTIVE:d}, {SpanKind.COLLECTIVE_KERNEL:d}))"""
+    )
+    dimensions = store.dimensions
+    ranks = [dimensions.processes[track.process].rank for track in dimensions.tracks]
+    found["rank"] = np.array([-1, *(-1 if rank is None else rank for rank in ranks)])[found["track"]]
+    launches = [n for n in np.unique(found["name"]) if _ONLY_A_LAUNCH.match(dimensions.names[n].name)]
+    kept = ~np.isin(found["name"], launches)
+    found["series"] = _series(store, found["name"], found["detail"])
+    order = np.lexsort([found[key] for key in ("end", "start", "rank", "series")])
+    order = order[kept[order]]
+    rank, track, name, start, end, series = (
+        found[key][order].astype(np.int64) for key in ("rank", "track", "name", "start", "end", "series")
+    )
+
+    members: dict[int, list[Times]] = defaultdict(list)
+    for entries in np.split(np.arange(len(rank)), np.flatnonzero(np.diff(series) | np.diff(rank)) + 1):
+        if len(entries) and rank[entries[0]] >= 0 and series[entries[0]] >= 0:
+            members[series[entries[0]]].append(entries)
+    partner = np.full(len(rank), -1, np.int64)
+    for per_rank in members.values():
+        reference = max(per_rank, key=len)
+        for entries in per_rank:
+            if entries is not reference:
+                mine, theirs = _pair(end[entries], end[reference])
+                partner[entries[mine]] = partner[reference[theirs]] = reference[theirs]
+
+    number = np.full(len(rank), -1, np.int64)
+    number[partner >= 0] = np.unique(partner[partner >= 0], return_inverse=True)[1]
+    return Collectives(rank, track, name, start, end, number, partner)
+
+
+def tightest_half(values: Times) -> Times:
+    """The majority of the values that lie closest together, in order. Outliers cannot move it."""
+    ordered = np.sort(values)
+    size = len(ordered) // 2 + 1
+    first = int(np.argmin(ordered[size - 1 :] - ordered[: len(ordered) - size + 1]))
+    return ordered[first : first + size]
+
+
+def _series(store: Store, names: Times, details: Times) -> Times:
+    """A number for each kind of collective in each process group, or -1 for what cannot be matched."""
+    pairs, inverse = np.unique(names.astype(np.int64) << 32 | details, return_inverse=True)
+    numbers: dict[tuple[str, str], int] = {}
+    series = []
+    for pair in pairs.tolist():
+        name, detail = store.dimensions.names[pair >> 32].name, pair & 0xFFFFFFFF
+        facts = json.loads(store.dimensions.details[detail].json) if detail else {}
+        key = (name, repr((facts.get("group"), facts.get("group_ranks"))))
+        series.append(-1 if _ONE_SIDED.search(name) else numbers.setdefault(key, len(numbers)))
+    return np.array(series, np.int64)[inverse]
+
+
+def _pair(mine: Times, theirs: Times) -> tuple[Times, Times]:
+    """Indexes into two ranks' end times that belong together. `theirs` is at least as long.
+
+    Recordings need not begin or stop at the same collective. The right lag between the two lists is the one
+    at which the ends keep a constant distance, since ranks leave a collective together.
+    """
+    everything = np.arange(len(mine), dtype=np.int64)
+
+    def distances(lag: int) -> Times:
+        shared = everything[(everything + lag >= 0) & (everything + lag < len(theirs))]
+        return tightest_half(theirs[shared + lag] - mine[shared])
+
+    def misfit(lag: int) -> tuple[int, int]:
+        close = distances(lag)
+        return int(close[-1] - close[0]), abs(int(close[0]))
+
+    by_clock = int(np.sort(_nearest(theirs, mine) - everything)[len(mine) // 2])
+    if len(mine) == len(theirs):
+        overlap_suffices = len(mine) - abs(by_clock) >= max(4, len(mine) // 2)
+        if not overlap_suffices or 10 * misfit(by_clock)[0] >= misfit(0)[0]:
+            return everything, everything
+        lag = by_clock
+    else:
+        lag = min((by_clock, 0, len(theirs) - len(mine)), key=misfit)
+    # Some are missing, perhaps from the middle: pair those that are each other's nearest.
+    close = distances(lag)
+    moved = mine + close[len(close) // 2]
+    nearest = _nearest(theirs, moved)
+    mutual = _nearest(moved, theirs)[nearest] == everything
+    return everything[mutual], nearest[mutual]
+
+
+def _nearest(values: Times, wanted: Times) -> Times:
+    order = np.argsort(values, kind="stable")
+    ordered = values[order]
+    after = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    before = np.maximum(after - 1, 0)
+    closer = np.where(np.abs(ordered[before] - wanted) <= np.abs(ordered[after] - wanted), before, after)
+    return order[closer].astype(np.int64)

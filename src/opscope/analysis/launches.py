@@ -1,0 +1,38 @@
+"""From a device's kernel back to the call and the operator that launched it."""
+
+import numpy as np
+
+from opscope.analysis.intervals import Times
+from opscope.analysis.selection import one_of
+from opscope.kinds import SpanKind
+from opscope.tables.nesting import find_innermost, of_rows, timeline_order
+from opscope.tables.store import Store
+
+NO_LAUNCH = np.iinfo(np.int64).min
+_LAUNCHERS = (SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR, SpanKind.COLLECTIVE)
+
+
+def find_launches(store: Store, threads: list[int], links: Times) -> tuple[Times, Times]:
+    """For each link: when its launch began, or NO_LAUNCH, and the innermost operator's name there, or 0."""
+    launched, operator = np.full(len(links), NO_LAUNCH, np.int64), np.zeros(len(links), np.int64)
+    if not threads or not links.any():
+        return launched, operator
+    here = f"track BETWEEN {min(threads)} AND {max(threads)} AND {one_of('track', threads)}"
+    calls = store.columns(f"SELECT link, start, track FROM spans WHERE {here} AND link != 0")
+    if not len(calls["link"]):
+        return launched, operator
+    # A runtime's call and the driver's inside it may share a link. The first of them is the launch.
+    order = np.lexsort([calls["start"], calls["link"]])
+    call = order[np.minimum(np.searchsorted(calls["link"][order], links), len(order) - 1)]
+    known = calls["link"][call] == links
+    call = call[known]
+    launched[known] = calls["start"][call]
+
+    spans = store.columns(
+        f"""SELECT track, start, dur, depth, name FROM spans
+            WHERE {here} AND name IN (SELECT id FROM names WHERE {one_of("kind", _LAUNCHERS)})"""
+    )
+    order = timeline_order(spans["track"], spans["start"], spans["dur"], np.minimum(spans["depth"], 127))
+    track, start, dur, name = (spans.pop(key)[order] for key in ("track", "start", "dur", "name"))
+    operator[known] = of_rows(name, find_innermost(track, start, dur, calls["track"][call], launched[known]))
+    return launched, operator

@@ -1,0 +1,155 @@
+"""Which ranks wait in collectives, and which rank they wait for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opscope.analysis.clocks import rank_offsets, track_offsets
+from opscope.analysis.collectives import Collectives, match_collectives
+from opscope.analysis.intervals import Times, union
+from opscope.analysis.result import Result, Row
+from opscope.analysis.steps import Steps, find_steps
+from opscope.tables.store import Store
+from opscope.units import counted
+
+
+@dataclass(frozen=True)
+class CollectiveTimes:
+    """For each entry of `parts`. What is left of a matched part's time after `wait` is transfer."""
+
+    parts: Collectives
+    wait: Times  # from its start until the last rank arrived; 0 where it is unmatched
+    slowest: Times  # the rank that arrived last; -1 where it is unmatched
+
+
+def collective_times(store: Store) -> CollectiveTimes:
+    parts = store.derived(match_collectives)
+    wait, slowest = np.zeros(len(parts.rank), np.int64), np.full(len(parts.rank), -1, np.int64)
+    matched = np.flatnonzero(parts.number >= 0)
+    if len(matched):
+        number = parts.number[matched]
+        arrival = parts.start[matched] + track_offsets(store)[parts.track[matched]]
+        order = np.lexsort([arrival, number])
+        last = order[np.append(np.diff(number[order]) != 0, True)][number]
+        # A rank that needs nothing from the last one, such as the root of a broadcast, may leave before it.
+        wait[matched] = np.minimum(arrival[last] - arrival, (parts.end - parts.start)[matched])
+        slowest[matched] = parts.rank[matched[last]]
+    return CollectiveTimes(parts, wait, slowest)
+
+
+def by_rank(store: Store) -> Result:
+    times, offsets = store.derived(collective_times), store.derived(rank_offsets)
+    parts = times.parts
+    # Here -1 stands for no rank. Beside real ranks, that is their launcher.
+    rank_of = {number: -1 if p.rank is None else p.rank for number, p in store.dimensions.processes.items()}
+    ranks = sorted(set(rank_of.values()) - {-1}) or [-1]
+    hosts = {p.rank: p.host for p in store.dimensions.processes if p.host}
+    steps = {rank_of[own.process]: own for own in sorted(find_steps(store), key=len)}
+    windows = _windows(store, rank_of)
+    blamed = _groups(np.where(times.slowest == parts.rank, -2, times.slowest))
+    entries, nothing = _groups(parts.rank), np.zeros(0, np.int64)
+    rows = [
+        {
+            "rank": None if rank < 0 else rank,
+            "host": hosts.get(None if rank < 0 else rank),
+            **_pace(steps.get(rank)),
+            "window_us": windows.get(rank, 0) / 1000,
+            **_communication(times, entries.get(rank, nothing), windows.get(rank, 0)),
+            "caused_wait_us": int(times.wait[blamed.get(rank, nothing)].sum()) / 1000,
+            "clock_offset_us": offsets[rank] / 1000 if rank in offsets else None,
+        }
+        for rank in ranks
+    ]
+    return Result("rank", rows, _warnings(store, parts, ranks), {"collectives": _by_name(store, times)})
+
+
+def _groups(keys: Times) -> dict[int, Times]:
+    order = np.argsort(keys, kind="stable")
+    values, firsts = np.unique(keys[order], return_index=True)
+    return dict(zip(values.tolist(), np.split(order, firsts[1:]), strict=False))
+
+
+def _windows(store: Store, rank_of: dict[int, int]) -> dict[int, int]:
+    extents: dict[int, tuple[int, int]] = {}
+    for process, first, last in store.rows(
+        "SELECT process, min(start), max(start + dur) FROM spans JOIN tracks ON id = track GROUP BY process"
+    ):
+        low, high = extents.get(rank_of[process], (first, last))
+        extents[rank_of[process]] = min(low, first), max(high, last)
+    return {rank: high - low for rank, (low, high) in extents.items()}
+
+
+def _pace(steps: Steps | None) -> Row:
+    if steps is None:
+        return {"steps": 0, "step_us": None}
+    return {"steps": len(steps), "step_us": float(np.median(steps.dur[steps.steady])) / 1000}
+
+
+def _split(times: CollectiveTimes, entries: Times) -> Row:
+    dur = times.parts.end[entries] - times.parts.start[entries]
+    matched = times.parts.number[entries] >= 0
+    wait, known = int(times.wait[entries].sum()), bool(matched.any())
+    return {
+        "communication_us": int(dur.sum()) / 1000,
+        "wait_us": wait / 1000 if known else None,
+        "transfer_us": (int(dur[matched].sum()) - wait) / 1000 if known else None,
+        "unmatched_us": int(dur[~matched].sum()) / 1000,
+    }
+
+
+def _communication(times: CollectiveTimes, entries: Times, window: int) -> Row:
+    split, start = _split(times, entries), times.parts.start[entries]
+    # Several collectives may be waiting at once.
+    waiting = union(start, start + times.wait[entries]).total
+    slowest = times.slowest[entries]
+    return {
+        "collectives": len(entries),
+        **split,
+        "wait_share": waiting / window if window and split["wait_us"] is not None else None,
+        "slowest_count": int(((slowest >= 0) & (slowest == times.parts.rank[entries])).sum()),
+    }
+
+
+def _by_name(store: Store, times: CollectiveTimes) -> list[Row]:
+    rows = []
+    for name, entries in _groups(times.parts.name).items():
+        number = times.parts.number[entries]
+        matched = entries[number >= 0]
+        suspects, index = np.unique(times.slowest[matched], return_inverse=True)
+        blame = np.bincount(index, times.wait[matched])
+        rows.append(
+            {
+                "name": store.dimensions.names[name].name,
+                "count": len(np.unique(number[number >= 0])) + int((number < 0).sum()),
+                **_split(times, entries),
+                "slowest_rank": int(suspects[blame.argmax()]) if blame.any() else None,
+            }
+        )
+    return sorted(rows, key=lambda row: (-row["communication_us"], row["name"]))
+
+
+def _warnings(store: Store, parts: Collectives, ranks: list[int]) -> list[str]:
+    if ranks == [-1]:
+        return ["No rank is recorded here. Record a job with `opscope run -- torchrun ...`."]
+    if len(ranks) == 1:
+        return [
+            f"Only rank {ranks[0]} is here, so waiting cannot be told from transfer. "
+            "Give the folder that holds every rank's file."
+        ]
+    if not (parts.number >= 0).any():
+        return ["The ranks share no recorded collective, so waiting is unknown and clocks are not aligned."]
+    warnings = []
+    world = max(int(p.info.get("world_size") or 0) for p in store.dimensions.processes)
+    if len(ranks) < (world := max(world, ranks[-1] + 1)):
+        warnings.append(
+            f"Only {len(ranks)} of {world} ranks are here. Waiting for one of the others counts as transfer."
+        )
+    if unmatched := int((parts.number < 0).sum()):
+        warnings.append(
+            f"{counted(unmatched, 'collective')} had no counterpart on another rank; that time is not split."
+        )
+    if apart := [rank for rank in ranks if rank not in store.derived(rank_offsets)]:
+        warnings.append(
+            f"No collective aligns the clock of {counted(len(apart), 'rank')}, first rank {apart[0]}."
+        )
+    return warnings

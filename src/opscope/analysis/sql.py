@@ -1,0 +1,71 @@
+"""A user's own SQL over the public tables."""
+
+import decimal
+import re
+from typing import Any
+
+import duckdb
+
+from opscope.analysis.public_tables import PUBLIC_TABLES, publish
+from opscope.analysis.result import Result
+from opscope.errors import OpscopeError
+from opscope.tables.store import Store
+from opscope.units import printable
+
+MOST_VALUES = 5_000_000  # a result is held as Python objects, at about 100 bytes a value
+
+_HELP = f"The tables are {', '.join(PUBLIC_TABLES)}; `DESCRIBE spans` lists one's columns."
+# Guesses at another table, which may be an internal one.
+_TABLE_HINT = re.compile(r'\nDid you mean "[^\n]*\?')
+
+
+def run_query(store: Store, query: str) -> Result:
+    if not isinstance(query, str):
+        raise OpscopeError(f"a query is text, and cannot be {type(query).__name__}.")
+    store.derived(publish)
+    # A connection of its own, whose transaction is never committed, leaves the store as it was.
+    with store.db.cursor() as cursor:
+        cursor.execute(
+            "USE main; SET enable_progress_bar = false; SET python_enable_replacements = false; BEGIN"
+        )
+        try:
+            for statement in _one_question(cursor, query):
+                cursor.execute(statement)
+            columns = _distinct([column[0] for column in cursor.description or ()])
+            values = cursor.fetchmany(MOST_VALUES // len(columns) + 1)
+        except (duckdb.Error, OverflowError) as error:
+            reason = "\n".join(map(printable, _TABLE_HINT.sub("", str(error)).strip().split("\n")))
+            raise OpscopeError(f"the query failed: {reason}\n{_HELP}") from None
+    if len(values) > MOST_VALUES // len(columns):
+        raise OpscopeError(
+            f"the result has more than {MOST_VALUES:,} values. Add a LIMIT, choose fewer columns, "
+            "or write every span to a file with `opscope export SOURCE -o spans.parquet`."
+        )
+    rows = [dict(zip(columns, map(_plain, row), strict=True)) for row in values]
+    dropped = ["Events that --keep let go are in no table."] if store.row_counts["dropped"] else []
+    return Result("sql", rows, dropped, {"columns": columns})
+
+
+def _one_question(cursor: duckdb.DuckDBPyConnection, query: str) -> list[Any]:
+    statements = cursor.extract_statements(query.encode(errors="backslashreplace").decode("utf-8-sig"))
+    if not statements:
+        raise OpscopeError(f"the query is empty. {_HELP}")
+    # DuckDB prepares a PIVOT with statements of its own, which have no text.
+    only_reads = statements[-1].type == duckdb.StatementType.SELECT
+    if not only_reads or any(statement.query for statement in statements[:-1]):
+        raise OpscopeError(f"a query is one statement that only reads, such as SELECT or DESCRIBE. {_HELP}")
+    return statements
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """A row is a dict, where two columns of one name would lose a value."""
+    columns: list[str] = []
+    for name in names:
+        while name in columns:
+            name += "_1"
+        columns.append(name)
+    return columns
+
+
+def _plain(value: Any) -> Any:
+    return float(value) if isinstance(value, decimal.Decimal) else value

@@ -1,0 +1,76 @@
+"""`opscope export`: a file for another tool."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opscope.cli.common import SchedulerOption, Sources, open_store, print_warnings, progress_bar
+from opscope.errors import OpscopeError, notice
+from opscope.units import format_bytes, printable
+
+_VIEWER_SIZE = 1 << 30  # a browser's tab gives up somewhere above this
+
+
+def export(
+    sources: Sources,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Its ending chooses the format: .json or .json.gz (Chrome), .pftrace (Perfetto), "
+            ".speedscope.json, .prof (pstats, snakeviz) or .parquet.",
+            show_default=False,
+        ),
+    ],
+    steps: Annotated[
+        str | None,
+        typer.Option(
+            "--steps",
+            metavar="A:B",
+            help="Only steps A to B-1, numbered as in `stats --by step`. As in a Python slice, "
+            "either may be left out or be negative.",
+        ),
+    ] = None,
+    scheduler: SchedulerOption = None,
+) -> None:
+    """Write a timeline for a viewer, a pstats file, or every span as Parquet."""
+    from opscope import exporters
+
+    wanted = None if steps is None else _parse_steps(steps)
+    exporters.format_of(output)
+    _protect_sources(sources, output)
+    store = open_store(sources, scheduler)
+    with progress_bar("Writing") as report:
+        exporters.export(store, output, wanted, report)
+    print_warnings(store.warnings)
+    size = output.stat().st_size
+    advice = " That is a lot for a viewer: --steps A:B cuts out a piece." if size > _VIEWER_SIZE else ""
+    notice(f"wrote {printable(str(output))} ({format_bytes(size)}).{advice}")
+
+
+def _parse_steps(text: str) -> slice:
+    found = re.fullmatch(r"\s*(-?\d{1,18})?\s*(:)?\s*(?(2)(-?\d{1,18})?)\s*", text)
+    if not found or not text.strip():
+        raise OpscopeError(f"--steps takes A:B, as in 10:12 for steps 10 and 11, and cannot be {text!r}.")
+    first, stop = (None if number is None else int(number) for number in (found[1], found[3]))
+    if first is not None and not found[2]:
+        stop = first + 1 or None
+    return slice(first, stop)
+
+
+def _protect_sources(sources: list[Path], output: Path) -> None:
+    if not os.path.exists(output):
+        return
+    target = output.resolve()
+    for source in filter(os.path.exists, sources):
+        inside = source.is_dir() and any(source.samefile(folder) for folder in target.parents)
+        if inside or source.samefile(target):
+            raise OpscopeError(
+                f"{output} is {'in one' if inside else 'one'} of the sources, and would be lost. "
+                "Choose another name with -o."
+            )

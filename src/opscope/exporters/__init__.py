@@ -1,0 +1,79 @@
+"""Files for other tools, chosen by the ending of their name."""
+
+import contextlib
+import gzip
+import importlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, cast
+
+from opscope.errors import OpscopeError
+
+if TYPE_CHECKING:
+    from opscope.exporters.extract import Progress
+    from opscope.tables.store import Store
+
+# The module that has each format's `write_MODULE`. A longer ending comes before the one that it ends in.
+_FORMATS = {
+    ".speedscope.json": "speedscope",
+    ".speedscope.json.gz": "speedscope",
+    ".json": "chrome",
+    ".json.gz": "chrome",
+    ".pftrace": "perfetto",
+    ".prof": "pstats",
+    ".parquet": "parquet",
+}
+
+
+def format_of(path: Path) -> str:
+    """The format that a name asks for. It also refuses a place that cannot be written, before any work."""
+    found = next((name for ending, name in _FORMATS.items() if path.name.lower().endswith(ending)), None)
+    if found is None:
+        raise OpscopeError(
+            f"cannot tell the format from the name {path}. End it in .json or .json.gz (Chrome), "
+            ".pftrace (Perfetto), .speedscope.json, .prof (pstats) or .parquet."
+        )
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise OpscopeError(f"{path} is there already and is not a plain file. Choose another name.")
+    if not os.path.isdir(path.parent):
+        raise OpscopeError(f"there is no folder {path.parent}. Create it, or choose another place.")
+    return found
+
+
+def export(
+    store: "Store", path: Path, steps: slice | None = None, progress: "Progress | None" = None
+) -> None:
+    """Write all of a store, or the steps with those numbers. An older file stays until the new is whole."""
+    import duckdb
+
+    from opscope.exporters.extract import Extract
+    from opscope.exporters.windows import step_windows
+
+    name = format_of(path)
+    write = getattr(importlib.import_module(f"opscope.exporters.{name}"), f"write_{name}")
+    extract = Extract(store, None if steps is None else step_windows(store, steps), progress)
+    try:
+        with _replacing(path) as file:
+            write(extract, file)
+    except (OSError, duckdb.IOException) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise OpscopeError(f"cannot write {path}: {reason}. Choose another place with -o.") from error
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    target = Path(os.path.realpath(path))  # a link stays a link
+    unfinished = target.with_name(f".opscope-{secrets.token_hex(6)}.partial")
+    try:
+        with open(unfinished, "xb") as file:
+            if path.name.lower().endswith(".gz"):
+                with gzip.GzipFile("", "wb", 3, file, mtime=0) as packed:
+                    yield cast(BinaryIO, packed)
+            else:
+                yield file
+        os.replace(unfinished, target)
+    finally:
+        with contextlib.suppress(OSError):
+            unfinished.unlink()

@@ -1,0 +1,98 @@
+import pytest
+from handmade import Recording, store_of
+from support import SHARED, needs_shared
+
+from opscope.analysis.device import by_device
+from opscope.kinds import SpanKind
+from opscope.sources import load_store
+
+PUBLIC = SHARED / "traces" / "public"
+
+
+@pytest.fixture(scope="module")
+def result():
+    job = Recording(rank=3)
+    compute, network = job.thread("7", "cuda:0"), job.thread("20", "cuda:0")
+    job.span("aten::linear", 0, 20)
+    job.span("aten::addmm", 1, 15)
+    for link, moment in [(1, 2), (2, 17), (3, 30), (4, 400), (5, 31)]:
+        job.span("cudaLaunchKernel", moment, moment + 1, SpanKind.API, link=link)
+    job.span("gemm", 100, 200, SpanKind.KERNEL, track=compute, link=1)
+    job.span("bias", 210, 250, SpanKind.KERNEL, track=compute, link=2)
+    job.span("Memcpy", 300, 320, SpanKind.COPY, track=compute, link=3)
+    job.span("gemm", 410, 450, SpanKind.KERNEL, track=compute, link=4)
+    job.span("unlaunched", 500, 510, SpanKind.KERNEL, track=compute, link=99)
+    job.span("nccl", 180, 260, SpanKind.COLLECTIVE_KERNEL, track=network, link=5)
+    job.span("forward", 50, 900, SpanKind.DEVICE_NOTE, track=compute)
+    return by_device(store_of(job))
+
+
+def test_time_is_a_union_over_streams_without_annotations(result):
+    (row,) = result.rows
+    assert (row["rank"], row["device"], row["count"]) == (3, "cuda:0", 6)
+    assert (row["window_us"], row["idle_us"], row["compute_us"]) == (410, 180, 190)
+    assert (row["communication_us"], row["memory_us"], row["non_compute_us"]) == (80, 20, 40)
+    assert row["overlap_share"] == 60 / 80
+
+
+def test_each_gap_has_one_cause(result):
+    def causes(row):
+        return row["host_wait_us"], row["kernel_wait_us"], row["other_wait_us"]
+
+    assert causes(result.rows[0]) == (90, 0, 90)
+    assert causes(result.extra["streams"][0]) == (90, 10, 100)
+
+
+def test_kernels_go_to_the_innermost_operator(result):
+    tied = {(row["operator"], row["kernel"]): row["total_us"] for row in result.extra["kernels"]}
+    assert tied["aten::addmm", "gemm"] == 100
+    assert tied["aten::linear", "bias"] == 40
+    assert tied[None, "gemm"] == 40
+    assert tied[None, "unlaunched"] == 10
+    assert "1 device event" in result.warnings[0]
+
+
+def test_each_device_of_a_process_has_a_row():
+    job = Recording()
+    for index in (10, 2):
+        job.span("gemm", 0, index, SpanKind.KERNEL, track=job.thread("7", f"cuda:{index}"))
+    rows = by_device(store_of(job)).rows
+    assert [(row["device"], row["compute_us"]) for row in rows] == [("cuda:2", 2), ("cuda:10", 10)]
+
+
+def test_a_cpu_run_says_what_is_missing():
+    job = Recording()
+    job.span("aten::add", 0, 1)
+    result = by_device(store_of(job))
+    assert result.rows == []
+    assert "no kernel" in result.warnings[0]
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (
+            "kineto-nccl-2ranks",
+            [(1222847, 675191, 210320, 337336, 14.95), (1231186, 651136, 271973, 308077, 19.93)],
+        ),
+        ("kineto-ddp-nccl-a100.json.gz", [(660551.0, 503050.9, 115655.8, 41844.2, 15.61)]),
+    ],
+)
+def test_real_traces_give_the_answer_key(source, expected):
+    rows = by_device(load_store([PUBLIC / source])).rows
+    times = ("window_us", "idle_us", "compute_us", "non_compute_us")
+    found = [(*(round(row[key], 1) for key in times), round(row["overlap_share"] * 100, 2)) for row in rows]
+    assert found == expected
+
+
+@needs_shared
+def test_an_accelerator_that_is_no_gpu():
+    result = by_device(load_store([PUBLIC / "kineto-mtia.json.gz"]))
+    (row,) = result.rows
+    streams = {stream["stream"]: stream for stream in result.extra["streams"]}
+    assert set(streams) == {"1", "102"}
+    # The key was worked out from times rounded to whole microseconds.
+    assert row["window_us"] == pytest.approx(13_328_071, abs=2)
+    assert row["compute_us"] == pytest.approx(7_305_596, rel=2e-3)
+    assert streams["1"]["host_wait_us"] == pytest.approx(417_937, rel=2e-3)
