@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from opscope.analysis.result import Result, Row
 from opscope.report.grid import Column, column, format_value
+from opscope.report.job_layouts import device_sections, rank_sections
 from opscope.report.terminal import Section
 
 
@@ -55,4 +56,9 @@ def _names(result: Result, rows: Sequence[Row]) -> list[Section]:
     return [Section(columns=columns, rows=rows)]
 
 
-_LAYOUTS: dict[str, Callable[[Result, Sequence[Row]], list[Section]]] = {"name": _names, "sql": _sql}
+_LAYOUTS: dict[str, Callable[[Result, Sequence[Row]], list[Section]]] = {
+    "rank": rank_sections,
+    "device": device_sections,
+    "name": _names,
+    "sql": _sql,
+}
