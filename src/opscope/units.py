@@ -1,9 +1,12 @@
 """Numbers and names as people read them."""
 
+import contextlib
+import os
 import re
 
 # Control characters, lone surrogates, line separators and the marks that reorder text.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_INSTALLED = re.compile(r"^.*/(site-packages|dist-packages|lib/python3\.\d+)/")
 
 
 def _scaled(value: float, base: int, units: tuple[str, ...]) -> str:
@@ -36,6 +39,16 @@ def format_flops(flops: float) -> str:
 
 def format_share(share: float) -> str:
     return f"{share:.1%}"
+
+
+def format_location(file: str, line: int | None) -> str:
+    """A source line, by the shortest path that still finds it."""
+    if file == "~":
+        return "built-in"
+    file = _INSTALLED.sub("", file)
+    with contextlib.suppress(OSError):
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    return f"{file}:{line}" if line else file
 
 
 def counted(count: int, noun: str) -> str:

@@ -21,6 +21,7 @@ _MODULES = {
     "device": "device",
 }
 VIEWS = tuple(_MODULES)
+_SCREENFUL = {"layer": 40, "step": 30, "memory": 6, "sql": 50}
 _OTHER_NAMES = {"operator": "name", "op": "name", "module": "layer"}
 
 
@@ -59,6 +60,14 @@ def top_rows(result: Result, count: int) -> list[Row]:
                 kept.append(row)
         return kept
     return rows[:count]
+
+
+def screenful(result: Result) -> list[Row]:
+    """The rows to show a person who has not asked for any number of them."""
+    rows = top_rows(result, _SCREENFUL.get(result.view, 25))
+    if result.view == "memory":
+        return [row for row in rows if all(row[key] == rows[0][key] for key in ("process", "pid", "device"))]
+    return rows
 
 
 def fusion_mode(store: Store) -> str | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from opscope.analysis.result import Row
-from opscope.units import format_bytes, format_share, format_time, printable
+from opscope.units import format_bytes, format_flops, format_share, format_time, printable
 
 _GAP = "  "
 _ROOMY_TEXT = 36  # optional columns go before a name is cut shorter than this
@@ -30,6 +30,8 @@ def format_value(key: str, value: Any) -> str:
         return format_bytes(value)
     if key.endswith("share"):
         return format_share(value)
+    if key in ("flops", "flops_per_s"):
+        return format_flops(value) + ("" if key == "flops" else "/s") if value else "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
 
 
@@ -37,6 +39,10 @@ def column(key: str, title: str | None = None, *, is_text: bool = False, optiona
     if title is None:
         title = key.removesuffix("_us").removesuffix("_bytes").replace("_", " ").capitalize()
     return Column(title, lambda row: format_value(key, row.get(key)), is_text, optional)
+
+
+def share_column(title: str, key: str, whole: float) -> Column:
+    return Column(title, lambda row: format_share(row[key] / whole) if whole else "-")
 
 
 def grid(columns: Sequence[Column], rows: Sequence[Row], width: int | None) -> list[str]:

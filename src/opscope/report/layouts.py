@@ -3,20 +3,17 @@
 from collections.abc import Callable, Sequence
 
 from opscope.analysis.result import Result, Row
-from opscope.report.grid import Column, column, format_value
-from opscope.report.job_layouts import device_sections, rank_sections
+from opscope.report import function_layout, memory_layout, step_layout
+from opscope.report.grid import Column, column, share_column
 from opscope.report.terminal import Section
+from opscope.units import format_share, format_time
 
 
 def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
     """The given rows of a result, laid out for its view."""
+    if not rows and not result.extra.get("devices"):  # a device's memory can be known without its owners
+        return []
     return _LAYOUTS.get(result.view, _by_key)(result, rows)
-
-
-def share_column(title: str, key: str, whole: float, optional: int = 0) -> Column:
-    return Column(
-        title, lambda row: format_value("share", row[key] / whole if whole else None), False, optional
-    )
 
 
 def _is_text(key: str, rows: Sequence[Row]) -> bool:
@@ -56,9 +53,53 @@ def _names(result: Result, rows: Sequence[Row]) -> list[Section]:
     return [Section(columns=columns, rows=rows)]
 
 
+def _shapes(result: Result, rows: Sequence[Row]) -> list[Section]:
+    columns = [
+        column("name", is_text=True),
+        column("shapes", "Inputs", is_text=True),
+        column("count"),
+        column("self_us", optional=2),
+        column("total_us"),
+        column("mean_us", optional=3),
+        column("flops", "Work", optional=1),
+        column("flops_per_s", "Achieved"),
+    ]
+    return [Section(columns=columns, rows=rows)]
+
+
+def _layers(result: Result, rows: Sequence[Row]) -> list[Section]:
+    present = {key for key, value in rows[0].items() if value is not None}
+    trains = any(row["backward_us"] for row in result.rows)
+    whole = sum(row["self_us"] for row in result.rows)
+    columns = [
+        Column("Layer", lambda row: "  " * row["depth"] + (row["name"] or row["model"]), is_text=True),
+        column("type", is_text=True, optional=3),
+        column("count", "Calls", optional=4),
+        *([column("forward_us"), column("backward_us")] if trains else []),
+        column("total_us"),
+        share_column("Total %", "total_us", whole),
+        column("self_us", optional=5),
+        *([column("device_us")] if "device_us" in present else []),
+        *([column("allocated_bytes", optional=1)] if "allocated_bytes" in present else []),
+        *([column("flops", "Work", optional=6)] if "flops" in present else []),
+        *([column("flops_per_s", "Achieved", optional=2)] if "flops" in present else []),
+    ]
+    notes = []
+    if (share := result.extra["backward_attributed_share"]) is not None:
+        rest = format_time(result.extra["backward_unattributed_us"])
+        notes.append(f"{format_share(share)} of backward time is in these layers, and {rest} in none.")
+    if "device_us" in present:
+        notes.append("Device is the time of a layer's kernels. The other times are the host's.")
+    return [Section(columns=columns, rows=rows, notes=notes)]
+
+
 _LAYOUTS: dict[str, Callable[[Result, Sequence[Row]], list[Section]]] = {
-    "rank": rank_sections,
-    "device": device_sections,
     "name": _names,
+    "shape": _shapes,
+    "layer": _layers,
+    "function": function_layout.sections,
+    "line": function_layout.sections,
+    "step": step_layout.sections,
+    "memory": memory_layout.sections,
     "sql": _sql,
 }

@@ -11,15 +11,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 from opscope.analysis.result import Result, Row
-from opscope.analysis.views import fusion_mode, top_rows
+from opscope.analysis.views import fusion_mode, screenful, top_rows
 from opscope.errors import OpscopeError
 from opscope.report import layouts
 from opscope.report.terminal import Section, render, terminal_width
 from opscope.tables.store import Store
 from opscope.units import counted, printable
 
-_SHOWN_ROWS = {"layer": 40, "step": 30, "memory": 5, "sql": 50}
-_USUALLY_SHOWN_ROWS = 25
 _INCOMPLETE = "This recording is incomplete: the figures cover what could be read."
 _FUSION_MEANS = {"keep": " (fused kernels as they really run)", "split": " (each operator runs by itself)"}
 
@@ -33,9 +31,7 @@ class Table(Sequence[Row]):
     def __init__(self, store: Store, result: Result, top: int | None = None) -> None:
         self.rows = top_rows(result, top) if top else result.rows
         self.complete = store.complete
-        self.warnings = list(dict.fromkeys([*store.warnings, *result.warnings]))
-        if not store.complete and not store.warnings:
-            self.warnings.insert(0, _INCOMPLETE)
+        self.warnings = list(dict.fromkeys([*source_warnings(store), *result.warnings]))
         self._result = result
         self._top = top
         self._fusion = fusion_mode(store)
@@ -89,15 +85,19 @@ def document(table: Table) -> dict[str, Any]:
 
 def sections(table: Table, all_rows_option: str) -> list[Section]:
     """The table for a person to read, without its warnings."""
-    result, rows = table._result, table.rows
-    if table._top is None:
-        rows = top_rows(result, _SHOWN_ROWS.get(result.view, _USUALLY_SHOWN_ROWS))
-    notes = [] if rows else ["No rows."]
+    result = table._result
+    rows = screenful(result) if table._top is None else table.rows
+    body = layouts.sections(result, rows)
+    notes = [] if body else ["No rows."]
     if hidden := len(result.rows) - len(rows):
         notes.append(f"{counted(hidden, 'more row')}: {all_rows_option} shows all.")
     if table._fusion and result.view != "sql":
         notes.append(fusion_note(table._fusion))
-    return [*(layouts.sections(result, rows) if rows else []), Section(notes=notes)]
+    return [*body, Section(notes=notes)]
+
+
+def source_warnings(store: Store) -> list[str]:
+    return store.warnings or ([] if store.complete else [_INCOMPLETE])
 
 
 def fusion_note(mode: str) -> str:

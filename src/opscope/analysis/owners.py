@@ -1,0 +1,89 @@
+"""Who held a device's memory at one moment: by role, layer, operator and source line."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opscope.analysis.result import Row
+from opscope.analysis.stacks import stack_of
+from opscope.kinds import Phase, Role
+from opscope.tables.store import Store
+
+RANKINGS = ("role", "layer", "operator", "line")
+
+_KNOWN_ROLES: dict[int, str] = {
+    Role.PARAMETER: "parameters",
+    Role.BUFFER: "buffers",
+    Role.OPTIMIZER_STATE: "optimizer state",
+}
+_ROLE_BY_PHASE: dict[int, str] = {
+    Phase.DATA: "input",
+    Phase.FORWARD: "activations",
+    Phase.BACKWARD: "gradients",
+}
+
+_OWNERS = """
+    WITH asked(question, process, device, moment) AS (VALUES {questions}), alive AS (
+        SELECT question, a.* FROM allocations a JOIN tracks t ON a.track = t.id
+        JOIN asked q ON t.process = q.process AND a.device = q.device
+        WHERE CASE WHEN a.start <= q.moment THEN q.moment < a.freed ELSE false END
+    ), updates AS (SELECT track, start, start + dur AS finish FROM phases WHERE phase = {optimizer})
+    SELECT question, role, a.phase, coalesce(freed > finish, true), layer, name, frame, sum(bytes), count(*)
+    FROM alive a ASOF LEFT JOIN updates u ON a.track = u.track AND a.start >= u.start GROUP BY ALL
+"""
+
+
+class _Owner(NamedTuple):
+    by: str
+    name: str | None = None  # None for memory that has no owner of this sort
+    model: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+def find_owners(store: Store, moments: Sequence[tuple[int, int, int]]) -> list[list[Row]]:
+    """For each (process, device, moment), the rows of every ranking. Each ranking sums to the live bytes."""
+    if not moments:
+        return []
+    questions = ", ".join(
+        "({}, {}, {}, {}::BIGINT)".format(number, *moment) for number, moment in enumerate(moments)
+    )
+    sizes: list[Counter[_Owner]] = [Counter() for _ in moments]
+    tensors: list[Counter[_Owner]] = [Counter() for _ in moments]
+    for question, role, phase, outlives, layer, operator, frame, size, count in store.rows(
+        _OWNERS.format(questions=questions, optimizer=int(Phase.OPTIMIZER))
+    ):
+        for owner in _owners_of(store, _role(role, phase, outlives), layer, operator, frame):
+            sizes[question][owner] += size
+            tensors[question][owner] += count
+    return [_ranked(*answer) for answer in zip(sizes, tensors, strict=True)]
+
+
+def _role(role: int, phase: int, outlives_update: bool) -> str:
+    if role in _KNOWN_ROLES:
+        return _KNOWN_ROLES[role]
+    if phase == Phase.OPTIMIZER:
+        return "optimizer state" if outlives_update else "optimizer temporaries"
+    return _ROLE_BY_PHASE.get(phase, "other")
+
+
+def _owners_of(store: Store, role: str, layer: int, operator: int, frame: int) -> list[_Owner]:
+    dimensions = store.dimensions
+    by_layer, by_line = _Owner("layer"), _Owner("line")
+    if layer:
+        by_layer = _Owner("layer", dimensions.layers[layer].name, dimensions.layers[layer].model)
+    if place := stack_of(store, frame).owner:
+        function = dimensions.functions[place.function]
+        by_line = _Owner("line", function.name, file=function.file, line=place.line)
+    by_operator = _Owner("operator", dimensions.names[operator].name if operator else None)
+    return [_Owner("role", role), by_layer, by_operator, by_line]
+
+
+def _ranked(sizes: Counter[_Owner], tensors: Counter[_Owner]) -> list[Row]:
+    live = sum(size for owner, size in sizes.items() if owner.by == "role")
+    order = sorted(sizes, key=lambda owner: (RANKINGS.index(owner.by), -sizes[owner], str(owner)))
+    return [
+        {**owner._asdict(), "bytes": sizes[owner], "tensors": tensors[owner], "share": sizes[owner] / live}
+        for owner in order
+        if sizes[owner] > 0 and live > 0
+    ]

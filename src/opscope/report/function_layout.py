@@ -1,0 +1,71 @@
+"""Python functions and lines, for a person to read."""
+
+from collections.abc import Sequence
+
+from opscope.analysis.result import Result, Row
+from opscope.report.grid import Column, column, share_column
+from opscope.report.terminal import Section
+from opscope.units import format_location, format_time
+
+WHERE = Column("Where", lambda row: format_location(row["file"], row["line"]), is_text=True)
+
+
+def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
+    sampled = result.extra["sampled"]
+    columns = _sampled_columns(result, rows) if sampled else _traced_columns(rows)
+    user = [row for row in rows if row["origin"] == "user"]
+    libraries = [row for row in rows if row["origin"] != "user"]
+    found = [
+        Section(title, columns, part)
+        for title, part in [("Your code", user), ("Libraries", libraries)]
+        if part
+    ]
+    return [*found, Section(notes=_sampling_notes(result, bool(user)) if sampled else [])]
+
+
+def state_columns(rows: Sequence[Row]) -> list[Column]:
+    """What self time went to, without the states that no row spent any time in."""
+    titles = {
+        "python_us": "Python",
+        "operator_us": "Operators",
+        "native_us": "Native",
+        "waiting_us": "Waiting",
+    }
+    return [column(key, title, optional=1) for key, title in titles.items() if any(row[key] for row in rows)]
+
+
+def _sampled_columns(result: Result, rows: Sequence[Row]) -> list[Column]:
+    name = column("name", "Function", is_text=True)
+    memory = [column("allocated_bytes", optional=2), column("peak_bytes", optional=4)]
+    return [
+        *([WHERE, name] if result.view == "line" else [name, WHERE]),
+        column("self_us"),
+        share_column("Self %", "self_us", result.extra["sampled_us"])._replace(optional=5),
+        column("total_us", optional=3 if result.view == "line" else 0),
+        *state_columns(rows),
+        *(memory if rows[0]["allocated_bytes"] is not None else []),
+    ]
+
+
+def _traced_columns(rows: Sequence[Row]) -> list[Column]:
+    memory = [column("allocated_bytes"), column("held_bytes", optional=1), column("peak_bytes")]
+    return [
+        column("name", "Function", is_text=True),
+        WHERE,
+        column("count", "Calls"),
+        column("self_us"),
+        column("total_us"),
+        *(memory if rows[0]["allocated_bytes"] is not None else []),
+    ]
+
+
+def _sampling_notes(result: Result, with_user_code: bool) -> list[str]:
+    notes = ["Times are estimates from sampled stacks, summed over threads and processes."]
+    if with_user_code:
+        notes.append("The self time and the tensors of your code include the libraries that it called.")
+    left_out = {"importing libraries": result.extra["import_us"], "in idle threads": result.extra["idle_us"]}
+    if any(left_out.values()):
+        notes.append(
+            f"Left out: {', '.join(f'{format_time(t)} {what}' for what, t in left_out.items() if t)}."
+        )
+    return notes
