@@ -113,6 +113,8 @@ def _sampled(
     }
     if not samples.kept:
         result.warnings.append(NO_SAMPLES)
+        for row in result.rows:
+            row.update({key: None for key in row if key.endswith("_us")})
     return result
 
 

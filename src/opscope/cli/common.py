@@ -29,7 +29,7 @@ class Format(str, Enum):
 Sources = Annotated[
     list[Path],
     typer.Argument(
-        metavar="SOURCE...",
+        metavar="SOURCE",
         help="A capture, another tool's trace (plain or gzipped), or a folder of them.",
         show_default=False,
     ),

@@ -60,6 +60,8 @@ def _traced_columns(rows: Sequence[Row]) -> list[Column]:
 
 
 def _sampling_notes(result: Result, with_user_code: bool) -> list[str]:
+    if not result.extra["sampled_us"]:
+        return []
     notes = ["Times are estimates from sampled stacks, summed over threads and processes."]
     if with_user_code:
         notes.append("The self time and the tensors of your code include the libraries that it called.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from opscope.analysis.result import Result, Row
-from opscope.report import function_layout, memory_layout, step_layout
+from opscope.report import function_layout, job_layouts, memory_layout, step_layout
 from opscope.report.grid import Column, column, share_column
 from opscope.report.terminal import Section
 from opscope.units import format_share, format_time
@@ -101,5 +101,7 @@ _LAYOUTS: dict[str, Callable[[Result, Sequence[Row]], list[Section]]] = {
     "line": function_layout.sections,
     "step": step_layout.sections,
     "memory": memory_layout.sections,
+    "rank": job_layouts.rank_sections,
+    "device": job_layouts.device_sections,
     "sql": _sql,
 }
