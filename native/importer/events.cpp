@@ -62,7 +62,8 @@ Status EventReader::read(Cursor& cursor) {
   const Status status = cursor.members(1, [&](Text key) {
     if (Text* known = field(key)) return cursor.value(*known, 2);
     if (key == "args" && cursor.peek() == '{') {
-      return cursor.members(2, [&](Text arg) { return cursor.value(members_.emplace_back(arg, "").second, 3); });
+      return cursor.members(2,
+                            [&](Text arg) { return cursor.value(members_.emplace_back(arg, "").second, 3); });
     }
     Text ignored;
     return key == "traceEvents" ? Status::kMalformed : cursor.value(ignored, 2);

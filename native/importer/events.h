@@ -59,9 +59,9 @@ class EventReader {
   void keep();
 
   std::string output;  // `Record`s, or with `verbatim` each event's own text followed by a comma
-  Texts labels;   // category and name, each as written, joined by `kSeparator`
-  Texts threads;  // pid and tid, likewise
-  Texts args;     // JSON objects
+  Texts labels;        // category and name, each as written, joined by `kSeparator`
+  Texts threads;       // pid and tid, likewise
+  Texts args;          // JSON objects
   size_t untimed = 0;
   size_t args_let_go = 0;
 

@@ -137,7 +137,9 @@ inline std::optional<__int128> scaled_integer(Text text, int shift) {
   while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
   size_t at = 0;
-  auto take_sign = [&] { return at < text.size() && (text[at] == '-' || text[at] == '+') && text[at++] == '-'; };
+  auto take_sign = [&] {
+    return at < text.size() && (text[at] == '-' || text[at] == '+') && text[at++] == '-';
+  };
   const bool negative = take_sign();
   __int128 digits = 0;
   bool any = false, fraction = false;

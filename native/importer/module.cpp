@@ -1,4 +1,5 @@
-// `opscope._importer`: the binding of the scanner and the sweeps. src/opscope/_importer.pyi has the signatures.
+// `opscope._importer`: the binding of the scanner and the sweeps. src/opscope/_importer.pyi has the
+// signatures.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -38,7 +39,9 @@ PyObject* guarded(PyObject*, PyObject* arguments) {
   }
 }
 
-Scanner* scanner_of(PyObject* capsule) { return static_cast<Scanner*>(PyCapsule_GetPointer(capsule, kCapsuleName)); }
+Scanner* scanner_of(PyObject* capsule) {
+  return static_cast<Scanner*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+}
 
 template <class Items, class Convert>
 PyObject* list_of(const Items& items, Convert convert) {
@@ -51,7 +54,9 @@ PyObject* list_of(const Items& items, Convert convert) {
   return list;
 }
 
-PyObject* bytes_of(Text text) { return PyBytes_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size())); }
+PyObject* bytes_of(Text text) {
+  return PyBytes_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size()));
+}
 
 PyObject* pair_of(Text first, Text second) { return Py_BuildValue("NN", bytes_of(first), bytes_of(second)); }
 
@@ -64,7 +69,8 @@ PyObject* scanner(PyObject* arguments) {
   PyObject* list;
   Py_ssize_t event, header, args, name, names;
   int depth, verbatim;
-  if (!PyArg_ParseTuple(arguments, "O!pnnnnni", &PyList_Type, &list, &verbatim, &event, &header, &args, &name, &names, &depth)) {
+  if (!PyArg_ParseTuple(arguments, "O!pnnnnni", &PyList_Type, &list, &verbatim, &event, &header, &args, &name,
+                        &names, &depth)) {
     return nullptr;
   }
   std::vector<WantedArg> wanted;
@@ -72,11 +78,13 @@ PyObject* scanner(PyObject* arguments) {
     const char* key;
     int slot;
     if (!PyArg_Parse(PyList_GetItem(list, index), "(si)", &key, &slot)) return nullptr;
-    if (slot < WantedArg::kAsText || slot >= kNumberSlots) return PyErr_Format(PyExc_ValueError, "no slot %d", slot);
+    if (slot < WantedArg::kAsText || slot >= kNumberSlots)
+      return PyErr_Format(PyExc_ValueError, "no slot %d", slot);
     wanted.push_back({key, slot});
   }
   const Limits limits{size_t(event), size_t(header), size_t(args), size_t(name), size_t(names), depth};
-  return PyCapsule_New(new Scanner(wanted, limits, verbatim), kCapsuleName, [](PyObject* self) { delete scanner_of(self); });
+  return PyCapsule_New(new Scanner(wanted, limits, verbatim), kCapsuleName,
+                       [](PyObject* self) { delete scanner_of(self); });
 }
 
 PyObject* feed(PyObject* arguments) {
@@ -97,11 +105,12 @@ PyObject* findings(PyObject* arguments) {
   const Scanner* self = scanner_of(capsule);
   if (!self) return nullptr;
   const EventReader& reader = self->reader;
-  return Py_BuildValue("NNNNinnn", list_of(reader.labels.all(), split_pair), list_of(reader.threads.all(), split_pair),
-                       list_of(reader.args.all(), bytes_of),
-                       list_of(self->header, [](const auto& member) { return pair_of(member.first, member.second); }),
-                       static_cast<int>(self->ending()), Py_ssize_t(self->damaged), Py_ssize_t(reader.untimed),
-                       Py_ssize_t(reader.args_let_go));
+  return Py_BuildValue(
+      "NNNNinnn", list_of(reader.labels.all(), split_pair), list_of(reader.threads.all(), split_pair),
+      list_of(reader.args.all(), bytes_of),
+      list_of(self->header, [](const auto& member) { return pair_of(member.first, member.second); }),
+      static_cast<int>(self->ending()), Py_ssize_t(self->damaged), Py_ssize_t(reader.untimed),
+      Py_ssize_t(reader.args_let_go));
 }
 
 PyObject* bind_timeline_order(PyObject* arguments) {
@@ -109,8 +118,8 @@ PyObject* bind_timeline_order(PyObject* arguments) {
   Array<int8_t> level;
   Array<int32_t> order;
   int inner_first;
-  if (!PyArg_ParseTuple(arguments, "y*y*y*y*pw*", in.track.view(), in.start.view(), in.dur.view(), level.view(),
-                        &inner_first, order.view())) {
+  if (!PyArg_ParseTuple(arguments, "y*y*y*y*pw*", in.track.view(), in.start.view(), in.dur.view(),
+                        level.view(), &inner_first, order.view())) {
     return nullptr;
   }
   timeline_order(in.rows(), level.data(), inner_first, order.data());
@@ -121,8 +130,8 @@ PyObject* bind_nest(PyObject* arguments) {
   IntervalArrays in;
   Array<int32_t> parent;
   Array<int64_t> own;
-  if (!PyArg_ParseTuple(arguments, "y*y*y*w*w*", in.track.view(), in.start.view(), in.dur.view(), parent.view(),
-                        own.view())) {
+  if (!PyArg_ParseTuple(arguments, "y*y*y*w*w*", in.track.view(), in.start.view(), in.dur.view(),
+                        parent.view(), own.view())) {
     return nullptr;
   }
   nest(in.rows(), parent.data(), own.data());
@@ -140,8 +149,8 @@ PyObject* bind_find_innermost(PyObject* arguments) {
   IntervalArrays in;
   Array<int32_t> track, innermost;
   Array<int64_t> time;
-  if (!PyArg_ParseTuple(arguments, "y*y*y*y*y*w*", in.track.view(), in.start.view(), in.dur.view(), track.view(),
-                        time.view(), innermost.view())) {
+  if (!PyArg_ParseTuple(arguments, "y*y*y*y*y*w*", in.track.view(), in.start.view(), in.dur.view(),
+                        track.view(), time.view(), innermost.view())) {
     return nullptr;
   }
   find_innermost(in.rows(), track.data(), time.data(), track.size(), innermost.data());
@@ -173,7 +182,8 @@ PyMethodDef methods[] = {
     {nullptr, nullptr, 0, nullptr},
 };
 
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "opscope._importer", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef module = {
+    PyModuleDef_HEAD_INIT, "opscope._importer", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace opscope::importer

@@ -1,4 +1,5 @@
-// The sweeps over intervals that NumPy cannot express. tables/nesting.py documents them and checks their input.
+// The sweeps over intervals that NumPy cannot express. tables/nesting.py documents them and checks their
+// input.
 #pragma once
 
 #include <algorithm>
@@ -60,7 +61,8 @@ inline void inherit(const int32_t* parent, int32_t count, int32_t* values) {
 inline void count_around(const int32_t* parent, int32_t count, const int8_t* counted, int16_t* around) {
   for (int32_t row = 0; row < count; ++row) {
     const int32_t outer = parent[row];
-    around[row] = outer == kNoRow ? 0 : static_cast<int16_t>(std::min(around[outer] + counted[outer], INT16_MAX));
+    around[row] =
+        outer == kNoRow ? 0 : static_cast<int16_t>(std::min(around[outer] + counted[outer], INT16_MAX));
   }
 }
 
@@ -89,11 +91,13 @@ inline void find_innermost(const Intervals& rows, const int32_t* track, const in
   std::vector<int32_t> open;
   for (int32_t moment = 0, row = 0; moment < count; ++moment) {
     auto close_finished = [&] {
-      while (!open.empty() && (rows.track[open.back()] != track[moment] || rows.end(open.back()) < time[moment])) {
+      while (!open.empty() &&
+             (rows.track[open.back()] != track[moment] || rows.end(open.back()) < time[moment])) {
         open.pop_back();
       }
     };
-    for (; row < rows.count && std::pair(rows.track[row], rows.start[row]) <= std::pair(track[moment], time[moment]);
+    for (; row < rows.count &&
+           std::pair(rows.track[row], rows.start[row]) <= std::pair(track[moment], time[moment]);
          ++row) {
       close_finished();
       open.push_back(row);

@@ -26,11 +26,21 @@ Refusal Scanner::feed(Text bytes, bool last) {
   const size_t events_before = events_;
   for (bool going = refusal_ == Refusal::kNone; going;) {
     switch (place_) {
-      case Place::kOutside: going = outside(rest); break;
-      case Place::kDocument: going = document(rest); break;
-      case Place::kHeaderValue: going = header_value(rest); break;
-      case Place::kEvents: going = events(rest); break;
-      case Place::kDamage: going = damage(rest); break;
+      case Place::kOutside:
+        going = outside(rest);
+        break;
+      case Place::kDocument:
+        going = document(rest);
+        break;
+      case Place::kHeaderValue:
+        going = header_value(rest);
+        break;
+      case Place::kEvents:
+        going = events(rest);
+        break;
+      case Place::kDamage:
+        going = damage(rest);
+        break;
     }
     if (!is_trace() && strangers_ + damaged > kMostStrangers) going = refuse(Refusal::kNoTrace);
   }
@@ -39,7 +49,8 @@ Refusal Scanner::feed(Text bytes, bool last) {
 
   bytes_without_event_ = events_ == events_before ? bytes_without_event_ + bytes.size() : 0;
   const bool among_events = place_ == Place::kEvents || place_ == Place::kDamage;
-  if (pending_.size() > limits_.event_bytes || (among_events && bytes_without_event_ > limits_.header_bytes)) {
+  if (pending_.size() > limits_.event_bytes ||
+      (among_events && bytes_without_event_ > limits_.header_bytes)) {
     refusal_ = Refusal::kEventTooLarge;
   } else if (!is_trace() && (last || bytes_without_event_ > limits_.header_bytes)) {
     refusal_ = Refusal::kNoTrace;

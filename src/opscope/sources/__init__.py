@@ -1,21 +1,83 @@
-"""From what the user names to one store."""
+"""From the captures, traces and folders that the user names to one store."""
 
+import contextlib
+import functools
 import os
+import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from typing import TYPE_CHECKING
 
-from opscope.importers import read_trace
-from opscope.tables.store import Store
+from opscope.errors import OpscopeError
+from opscope.importers import NotATraceError
+from opscope.sources.cluster import ClusterReader
+from opscope.sources.inputs import Input, find_inputs
+from opscope.sources.local import LocalReader
+from opscope.tables.part import Part
+from opscope.units import counted
+
+if TYPE_CHECKING:
+    from opscope.tables.store import Store
+
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local[-_])rank[-_ =]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
+_MOST_NAMED = 5
 
 
 def load_store(
     sources: Sequence[str | os.PathLike[str]],
     *,
     scheduler: str | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
-) -> Store:
-    store = Store()
-    for source in map(Path, sources):
-        for path in sorted(source.iterdir()) if source.is_dir() else [source]:
-            store.add(read_trace(path))
+    progress: Callable[[int, int], None] | None = None,
+) -> "Store":
+    """`scheduler` is a Dask scheduler's address. `progress` gets the bytes read so far, and in all."""
+    from opscope.tables.store import Store  # here, so that the pool's workers need not load DuckDB
+
+    inputs, warnings = find_inputs(sources)
+    sizes = [found.size() for found in inputs]
+    total = sum(sizes)
+
+    def report(before: int, read: int, _size: int = 0) -> None:
+        if progress:
+            progress(min(before + read, total), total)
+
+    reader = LocalReader(inputs) if scheduler is None else ClusterReader(inputs, scheduler)
+    with contextlib.closing(reader):
+        store = Store()
+        skipped, done = [], 0
+        for found, size in zip(inputs, sizes, strict=True):
+            try:
+                part = reader.read(found, functools.partial(report, done))
+            except NotATraceError:
+                if not found.in_folder:
+                    raise
+                skipped.append(found.name)
+            else:
+                _name_process(part, found, among_others=len(inputs) > 1)
+                store.add(part)
+            done += size
+            report(done, 0)
+
+    if len(skipped) == len(inputs):
+        others = f", only {_listed(skipped)}" if skipped else ""
+        raise OpscopeError(
+            f"found no capture or trace in {_listed(list(map(str, sources)))}{others}. "
+            "Record one with `opscope run`, or name a folder of JSON traces."
+        )
+    if skipped:
+        warnings.append(f"skipped {counted(len(skipped), 'file')} with no trace: {_listed(skipped)}")
+    store.warnings += warnings
     return store
+
+
+def _name_process(part: Part, found: Input, *, among_others: bool) -> None:
+    """Where a trace does not state its rank, the name of its file or folder often does."""
+    for process in part.dimensions.processes:
+        if among_others and process.rank is None and process.label == found.path.name:
+            process.label = found.name
+            if ranks := _RANK_IN_NAME.findall(found.name):
+                process.rank = int(ranks[-1])
+                process.label = f"rank {process.rank}"
+
+
+def _listed(names: list[str]) -> str:
+    rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + rest

@@ -1,7 +1,7 @@
 """Which interval lies inside which, for whole columns at once.
 
-Apart from `timeline_order` and `own_times`, these take rows in timeline order, where a parent comes before its
-children. Any selection of such rows is in that order too. A row is a child only of one that holds all of it.
+Apart from `timeline_order` and `own_times`, these take rows in timeline order, where a parent comes before
+its children. Any selection of such rows is in that order too. A row's parent holds all of it.
 """
 
 from typing import Any

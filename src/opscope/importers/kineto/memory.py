@@ -81,7 +81,7 @@ def _context(timeline: Timeline, calls: PythonCalls, phases: Rows, track: Array,
 
 
 def _older(timeline: Timeline, changes: Rows, frees_older: Array) -> Rows:
-    """What was allocated before the recording: blocks that it saw freed, and the rest of the allocator's total."""
+    """What was there before the recording: blocks that it saw freed, and the rest of the total."""
     seen = {
         "track": changes["track"][frees_older],
         "freed": changes["start"][frees_older],

@@ -1,0 +1,38 @@
+"""Other tools' traces, read into the same tables as our own captures."""
+
+from pathlib import Path
+
+from opscope.errors import OpscopeError
+from opscope.importers import chrome, kineto, mxnet, onnxruntime, viztracer, xprof
+from opscope.importers.events import Events
+from opscope.importers.opscope_export import is_export, read_export
+from opscope.importers.scan import NotATraceError, Scan
+from opscope.importers.stream import BytesRead, TextStream
+from opscope.tables.dimensions import Process
+from opscope.tables.part import Part
+
+__all__ = ["NotATraceError", "read_trace"]
+
+# The first that recognises a file reads it.
+_DIALECTS = [module.DIALECT for module in (kineto, viztracer, onnxruntime, mxnet, xprof, chrome)]
+_WANTED_ARGS = {key: slot for dialect in _DIALECTS for key, slot in dialect.args.items()}
+
+
+def read_trace(path: Path, progress: BytesRead | None = None) -> Part:
+    """One trace file of any dialect, plain or gzipped."""
+    try:
+        with path.open("rb") as file:
+            return read_stream(TextStream(path, file, progress))
+    except OSError as error:
+        raise OpscopeError(f"cannot read {path}: {error.strerror or error}.") from error
+
+
+def read_stream(stream: TextStream) -> Part:
+    if is_export(stream.head):
+        return read_export(Scan(stream))
+    events = Events(Scan(stream), _WANTED_ARGS)
+    if not any(len(rows["start"]) for rows in (events.spans, events.async_halves, events.counters)):
+        events.scan.warn("the trace has no spans")
+    dialect = next(dialect for dialect in _DIALECTS if dialect.recognises(events))
+    info = {"format": dialect.name, "process_names": events.process_names}
+    return dialect.convert(events, Process(stream.path.name, pid=events.main_pid(), info=info))

@@ -1,0 +1,14 @@
+"""What a trace file may hold. docs/importing.md states these for users."""
+
+MIB = 1 << 20
+
+EVENT_BYTES = 16 * MIB
+BYTES_WITHOUT_EVENT = 64 * MIB
+DEPTH = 200
+NAMES = 1_000_000  # distinct names and threads together
+NAME_BYTES = 128 * MIB
+ARGS_BYTES = 128 * MIB  # distinct shapes and the like; past it spans are kept without them
+
+# Real traces shrink 10 to 30 times, and deflate can reach 1,000.
+GZIP_RATIO = 250
+GZIP_RATIO_FROM_BYTES = 64 * MIB

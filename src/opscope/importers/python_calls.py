@@ -1,0 +1,86 @@
+"""Spans that are Python calls, as rows of the `calls` table and as stacks."""
+
+import re
+import sys
+from collections.abc import Callable
+
+import numpy as np
+
+from opscope.importers.timeline import Timeline
+from opscope.kinds import Origin, SpanKind
+from opscope.tables import nesting
+from opscope.tables.dimensions import Frame, Function
+from opscope.tables.nesting import NO_ROW, Array
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_INSTALLED = re.compile(r"(site|dist)-packages|/lib(64)?/python[0-9]|/Lib/|^<(?!stdin|ipython)")
+# Profilers strip the folders of `sys.path`, which leaves only a package's name to go by.
+_PACKAGES = sys.stdlib_module_names | {
+    *("torch", "torchvision", "torchaudio", "torchrec", "triton", "numpy", "scipy", "pandas", "PIL", "tqdm"),
+    *("jax", "jaxlib", "flax", "optax", "tensorflow", "keras", "transformers", "datasets", "accelerate"),
+    *("lightning", "pytorch_lightning", "deepspeed", "sympy", "typing_extensions", "IPython", "ipykernel"),
+}
+
+
+def python_function(name: str, file: str, line: str) -> Function:
+    path = file.replace("\\", "/")
+    is_library = _INSTALLED.search(path) or path.split("/")[0].removesuffix(".py") in _PACKAGES
+    return Function(name, file, int(line), Origin.LIBRARY if is_library else Origin.USER)
+
+
+def built_in(name: str) -> Function:
+    """Without its object's address, so that calls on different objects add up."""
+    return Function(_ADDRESS.sub("", name), "~", 0, Origin.LIBRARY)
+
+
+class PythonCalls:
+    """Adds the `calls`. `parse` gives the function of a PYTHON span's name, or None if it is no call."""
+
+    def __init__(self, timeline: Timeline, parse: Callable[[str], Function | None]) -> None:
+        functions = timeline.dimensions.functions
+
+        def number(name: str) -> int:
+            function = parse(name)
+            return functions.add(function) if function else 0
+
+        function = timeline.by_name(lambda name: number(name.name) if name.kind is SpanKind.PYTHON else 0)
+        # Where every span is a call, sharing the timeline's columns halves the memory.
+        if function.all():
+            calls = {"track": timeline.track, "start": timeline.start, "dur": timeline.dur}
+            parent, own = timeline.parent, timeline.own
+        else:
+            is_call = function != 0
+            calls, function = timeline.intervals(is_call), function[is_call]
+            parent, own = nesting.nest(calls["track"], calls["start"], calls["dur"])
+        caller, recursive = nesting.of_rows(function, parent), nesting.find_recursion(parent, function)
+        calls |= {"own": own, "function": function, "caller": caller, "recursive": recursive}
+        timeline.add("calls", calls)
+        self._dimensions, self._calls, self._parent = timeline.dimensions, calls, parent
+
+    def frames_at(self, track: Array, time: Array) -> Array:
+        """The stack at each moment. A frame's line is where its function begins: traces tell no more."""
+        calls = self._calls
+        innermost = nesting.find_innermost(calls["track"], calls["start"], calls["dur"], track, time)
+        rows = innermost[innermost != NO_ROW]
+        frames = np.zeros(len(innermost), np.int32)
+        if len(rows):
+            path = nesting.number_paths(self._parent, calls["function"])
+            paths, first, inverse = np.unique(path[rows], return_index=True, return_inverse=True)
+            known: dict[int, int] = {}
+            for row in rows[first].tolist():
+                self._add_stack(row, path, known)
+            frames[innermost != NO_ROW] = np.array([known[number] for number in paths.tolist()])[inverse]
+        return frames
+
+    def _add_stack(self, row: int, path: Array, known: dict[int, int]) -> None:
+        new_rows = []
+        while row != NO_ROW and int(path[row]) not in known:
+            new_rows.append(row)
+            row = int(self._parent[row])
+        frame = 0 if row == NO_ROW else known[int(path[row])]
+        for row in reversed(new_rows):
+            function = int(self._calls["function"][row])
+            frame = self._dimensions.frames.add(
+                Frame(frame, function, self._dimensions.functions[function].line)
+            )
+            known[int(path[row])] = frame
