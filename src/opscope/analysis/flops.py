@@ -136,7 +136,7 @@ _WITH_KERNEL_TIME = """
 
 def flops_of(name: str, detail: dict[str, Any]) -> int | None:
     """For one call. None when there is no formula, or the detail lacks what the formula needs."""
-    formula = _OPERATORS.get(name) or _NODES.get(str(detail.get("op_type")))
+    formula = _formula(name, detail)
     try:
         flops = formula([list(map(int, shape)) for shape in detail["dims"]], detail) if formula else None
     except (LookupError, TypeError, ValueError, ArithmeticError):
@@ -155,7 +155,7 @@ def read_detail(store: Store, number: int) -> dict[str, Any]:
 
 def find_work(store: Store, selection: Selection | None = None) -> list[Work]:
     """Every operation of the selection, each counted once."""
-    each = store.derived(_flops_per_call)
+    each = {pair: flops for pair, flops in store.derived(_flops_per_call).items() if flops is not None}
     if not each:
         return []
     pairs = np.array(list(each), np.int32)
@@ -167,7 +167,20 @@ def find_work(store: Store, selection: Selection | None = None) -> list[Work]:
     return [Work(name, detail, layer, each[name, detail] * n, dur) for name, detail, layer, n, dur in rows]
 
 
-def _flops_per_call(store: Store) -> dict[tuple[int, int], int]:
+def flops_warnings(store: Store) -> list[str]:
+    """Names the operators whose FLOPs are missing, so that a total is not taken for the whole."""
+    unknown = {name for (name, _), flops in store.derived(_flops_per_call).items() if flops is None}
+    names = sorted({store.dimensions.names[number].name for number in unknown})
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+    return [f"FLOPs leave out calls of {listed} whose recorded inputs are too few to tell."] if names else []
+
+
+def _formula(name: str, detail: dict[str, Any]) -> _Formula | None:
+    return _OPERATORS.get(name) or _NODES.get(str(detail.get("op_type")))
+
+
+def _flops_per_call(store: Store) -> dict[tuple[int, int], int | None]:
+    """By name and detail, for those that have a formula."""
     if not len(store.dimensions.details):
         return {}
     names = store.dimensions.names
@@ -177,5 +190,5 @@ def _flops_per_call(store: Store) -> dict[tuple[int, int], int]:
     pairs = store.rows(
         f"SELECT DISTINCT name, detail FROM spans WHERE detail > 0 AND {one_of('name', known)}"
     )
-    found = {(name, detail): flops_of(names[name].name, read_detail(store, detail)) for name, detail in pairs}
-    return {pair: flops for pair, flops in found.items() if flops is not None}
+    calls = {pair: (names[pair[0]].name, read_detail(store, pair[1])) for pair in pairs}
+    return {pair: flops_of(*call) for pair, call in calls.items() if "dims" in call[1] and _formula(*call)}

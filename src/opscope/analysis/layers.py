@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opscope.analysis.flops import find_work
+from opscope.analysis.flops import find_work, flops_warnings
 from opscope.analysis.result import Result, Row
 from opscope.analysis.selection import Selection, one_of, selected
 from opscope.kinds import LayerCall
@@ -62,7 +62,7 @@ def by_layer(store: Store, selection: Selection | None = None) -> Result:
     present = {figure for figures in paths.values() for figure in figures}
     if store.row_counts["allocations"]:
         present.add("bytes")
-    result = Result("layer")
+    result = Result("layer", warnings=flops_warnings(store))
     for key, depth in _tree_order(store, total):
         result.rows.append(
             {

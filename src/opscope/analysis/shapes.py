@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from opscope.analysis.flops import find_work, read_detail
+from opscope.analysis.flops import find_work, flops_warnings, read_detail
 from opscope.analysis.result import Result, Row
 from opscope.analysis.selection import Selection, selected
 from opscope.tables.store import Store
@@ -48,7 +48,7 @@ def by_shape(store: Store, selection: Selection | None = None) -> Result:
         row["flops_per_s"] = flops[key] * 1e9 / working[key] if working[key] else None
     ranked = sorted(rows.values(), key=lambda row: (-_weight(row), row["name"], row["shapes"]))
     warnings = [NO_SHAPES] if not rows else [_DROPPED] if store.row_counts["dropped"] else []
-    return Result("shape", ranked, warnings)
+    return Result("shape", ranked, warnings + flops_warnings(store))
 
 
 def _weight(row: Row) -> float:

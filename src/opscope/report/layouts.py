@@ -58,10 +58,10 @@ def _shapes(result: Result, rows: Sequence[Row]) -> list[Section]:
         column("name", is_text=True),
         column("shapes", "Inputs", is_text=True),
         column("count"),
-        column("self_us", optional=2),
+        column("self_us", optional=1),
         column("total_us"),
         column("mean_us", optional=3),
-        column("flops", "Work", optional=1),
+        column("flops", "Work", optional=2),
         column("flops_per_s", "Achieved"),
     ]
     return [Section(columns=columns, rows=rows)]

@@ -46,7 +46,7 @@ def steady_section(summaries: Sequence[Row], most: int | None = None) -> Section
         *(_share(part) for part in PARTS if part != "communication" or _has(summaries, part)),
     ]
     notes = (
-        [f"Not counted{' in ' + first['process'] if summaries[1:] else ''}: {', '.join(apart)}."]
+        [f"Before it{' in ' + first['process'] if summaries[1:] else ''}: {', '.join(apart)}."]
         if apart
         else []
     )

@@ -19,11 +19,12 @@ from opscope.report.step_layout import steady_section
 from opscope.report.table import fusion_note, source_warnings
 from opscope.report.terminal import Section, print_sections
 from opscope.tables.store import Store
-from opscope.units import format_bytes, format_share
+from opscope.units import format_bytes
 
 _ROWS = 4  # in each table, when a model's tables fill the screen
 _ROWS_WITHOUT_MODEL = 10
-_OWNERS = 3
+_OWNERS = 4
+_OWNERS_ROOM = 68  # what is left of an 80-column line
 _LEAST_STEADY_STEPS = 3  # fewer say less about a program than its whole run does
 
 
@@ -141,10 +142,9 @@ def _owner_lines(rows: Sequence[Row], rankings: Sequence[str]) -> list[str]:
         owners = [
             row for row in rows if row["by"] == by and row["name"] is not None and row["share"] >= 0.005
         ]
-        shown = owners[: _OWNERS - 1 if by == "line" else _OWNERS]
+        shown = [f"{owner_label(row, with_model)} {row['share']:.0%}" for row in owners[:_OWNERS]]
+        while len(shown) > 1 and len(", ".join(shown)) > _OWNERS_ROOM:
+            shown.pop()
         if shown:
-            listed = ", ".join(
-                f"{owner_label(row, with_model)} {format_share(row['share'])}" for row in shown
-            )
-            lines.append(f"  by {by + ':':6} {listed}")
+            lines.append(f"  by {by + ':':6} {', '.join(shown)}")
     return lines

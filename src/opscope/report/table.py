@@ -65,10 +65,10 @@ class Table(Sequence[Row]):
         return "".join(map(section_html, [*sections(self, "top=0"), Section(notes=self.warnings)]))
 
     def to_pandas(self) -> Any:
-        return _library("pandas").DataFrame(_columns(self))
+        return _library("pandas").DataFrame(_frame_columns(self))
 
     def to_polars(self) -> Any:
-        return _library("polars").DataFrame(_columns(self), strict=False)
+        return _library("polars").DataFrame(_frame_columns(self), strict=False)
 
 
 def document(table: Table) -> dict[str, Any]:
@@ -153,6 +153,17 @@ def _finite(value: Any) -> Any:
 def _columns(table: Table) -> dict[str, list[Any]]:
     keys = dict.fromkeys(key for row in table.rows for key in row) or table._result.extra.get("columns", ())
     return {key: [row.get(key) for row in table.rows] for key in keys}
+
+
+def _frame_columns(table: Table) -> dict[str, list[Any]]:
+    """Arrow, which data frames build on, holds neither lone surrogates nor shapes of uneven depth."""
+
+    def cell(key: str, value: Any) -> Any:
+        if key == "dims" and table._result.view == "shape":
+            return json.dumps(value)
+        return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+    return {key: [cell(key, value) for value in values] for key, values in _columns(table).items()}
 
 
 def _library(name: str) -> Any:

@@ -35,7 +35,10 @@ def render(sections: Iterable[Section], width: int | None, styled: bool = False)
 
     def wrap(text: str) -> list[str]:
         text = printable(text)
-        return textwrap.wrap(text, width, break_on_hyphens=False) if width else [text]
+        if width is None:
+            return [text]
+        indent = " " * (len(text) - len(text.lstrip(" ")))
+        return textwrap.wrap(text, width, subsequent_indent=indent, break_on_hyphens=False)
 
     blocks = []
     for section in sections:
