@@ -73,6 +73,12 @@ def test_captures_of_one_host_keep_their_shared_clock():
     assert column(result, "wait_us") == [12 * 730, 0]
 
 
+def test_two_machines_of_one_name_are_still_aligned():
+    here = {"host": "localhost", "info": {"command": ["train.py"]}}
+    result = by_rank(store_of(rank_of(0, wait=700, **here), rank_of(1, skew=5000, **here)))
+    assert column(result, "clock_offset_us") == [0, -5000]
+
+
 def test_a_launch_on_the_host_is_not_the_collective():
     result = by_rank(store_of(*(rank_of(rank, name="nccl:all_reduce") for rank in (0, 1))))
     assert column(result, "wait_us") == [None, None]

@@ -11,6 +11,9 @@ from support import SHARED, needs_shared
 from opscope import OpscopeError
 from opscope.analysis.views import VIEWS, stats
 from opscope.exporters import export
+from opscope.exporters.chrome import chrome_events
+from opscope.exporters.extract import Extract
+from opscope.kinds import Phase
 from opscope.sources import load_store
 from opscope.tables.schema import TABLES
 
@@ -88,8 +91,8 @@ def test_ranks_are_apart_and_line_up(events):
 
 
 def test_live_memory_is_a_counter(events):
-    readings = drawn(events, "C", "Live tensor bytes (cpu)")
-    first_rank = [(e["ts"], e["args"]["value"]) for e in readings if e["pid"] == readings[0]["pid"]]
+    readings = drawn(events, "C", "Live tensors (cpu)")
+    first_rank = [(e["ts"], e["args"]["bytes"]) for e in readings if e["pid"] == readings[0]["pid"]]
     assert first_rank == [(0, 1000), (15, 1064), (1015, 1064), (2015, 1064), (3015, 1064), (4015, 1000)]
 
 
@@ -105,13 +108,36 @@ def test_samples_make_a_flame_chart_and_launches_have_arrows(events):
 def test_steps_cut_each_rank_and_keep_a_late_kernel_with_its_launch(job, tmp_path, steps):
     export(job, tmp_path / "piece.json.gz", steps)
     events = strictly(tmp_path / "piece.json.gz")["traceEvents"]
-    assert sorted(event["args"]["number"] for event in drawn(events, name="step")) == [1, 1, 2, 2]
+    assert [len(drawn(events, name=f"step {number}")) for number in range(4)] == [0, 2, 2, 0]
     assert sorted(event["ts"] for event in drawn(events, name="gemm")) == [1100, 1100, 2100, 2100]
-    assert drawn(events, "C")[0]["args"] == {"value": 1064}
+    assert drawn(events, "C")[0]["args"] == {"bytes": 1064}
     counts = {
         row["name"]: row["count"] for row in stats(load_store([tmp_path / "piece.json.gz"]), "name").rows
     }
     assert counts == dict.fromkeys(["aten::mm", "launch", "gemm", "crossing", "gloo:all_reduce"], 4)
+
+
+def test_steps_that_nobody_marked_are_drawn_and_cut_with_the_workers(tmp_path):
+    main, worker = Recording(), Recording("DataLoader worker 0", is_child=True)
+    for step in range(3):
+        main.phase(Phase.FORWARD, 100 * step + 10, 100 * step + 50, "Net", step)
+        main.phase(Phase.OPTIMIZER, 100 * step + 90, 100 * step + 100, "SGD", step)
+        worker.span(f"decode {step}", 100 * step + 20, 100 * step + 30)
+    export(store_of(main, worker), tmp_path / "piece.json", slice(1, 2))
+    events = strictly(tmp_path / "piece.json")["traceEvents"]
+    (begin,), (end,) = drawn(events, "B"), drawn(events, "E")
+    assert (begin["name"], end["ts"] - begin["ts"]) == ("step 1", 100)
+    assert {event["name"] for event in drawn(events)} == {"forward", "optimizer", "decode 1"}
+
+
+def test_the_events_of_two_exports_may_share_a_file(job, tmp_path):
+    other = Recording("other")
+    other.span("aten::mm", 0, 1)
+    later = [json.loads(event) for event in chrome_events(Extract(store_of(other)), 0)]
+    earlier = [json.loads(event) for event in chrome_events(Extract(job), 0)]
+    (tmp_path / "both.json").write_text(json.dumps(earlier + later))
+    counts = {row["name"]: row["count"] for row in stats(load_store([tmp_path / "both.json"]), "name").rows}
+    assert (counts["aten::mm"], counts["gemm"]) == (9, 8)
 
 
 def test_the_round_trip_keeps_every_row_and_view(job, path):

@@ -33,7 +33,7 @@ def test_it_replaces_the_named_file_and_keeps_stdout_clean(source, tmp_path):
 def test_steps_read_as_a_slice(source, tmp_path, steps, numbers):
     run(source, "-o", tmp_path / "piece.json", f"--steps={steps}")
     events = json.loads((tmp_path / "piece.json").read_text())["traceEvents"]
-    assert {event["args"]["number"] for event in events if event.get("name") == "step"} == numbers
+    assert {event["args"]["number"] for event in events if event.get("cat") == "phase"} == numbers
 
 
 @pytest.mark.parametrize(

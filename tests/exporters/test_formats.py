@@ -24,6 +24,13 @@ def test_pstats_reads_traced_calls(job, tmp_path):
     assert "16/8" in printed.getvalue()
 
 
+def test_a_caller_that_began_before_the_recording_has_its_callees_time(tmp_path):
+    job = Recording()
+    job.interval("calls", 0, 1000, function=job.function("walk"), caller=job.function("main"))
+    export(store_of(job), tmp_path / "calls.prof")
+    assert pstats.Stats(str(tmp_path / "calls.prof")).stats[MAIN] == (0, 0, 0, 0.001, {})
+
+
 def test_sampled_stacks_are_marked_and_open_in_snakeviz(tmp_path):
     snakeviz = pytest.importorskip("snakeviz.stats")
     job = Recording()

@@ -60,5 +60,5 @@ def test_every_slice_arrives_and_nothing_is_an_error(page, job, tmp_path, name):
     assert query("SELECT count(*) FROM slice WHERE category IS NOT 'python (sampled)'") == [[str(rows)]]
     assert query("SELECT DISTINCT dur FROM slice WHERE name = 'aten::mm'") == [["189999"]]
     assert query("SELECT count(*) FROM flow") == [["8"]]
-    assert query("SELECT name FROM process WHERE name IS NOT NULL ORDER BY 1") == [["rank 0"], ["rank 1"]]
+    assert query("SELECT count(*) FROM process WHERE name LIKE 'rank %'") == [["3"]]
     assert query("SELECT max(value) FROM counter") == [["1064"]]

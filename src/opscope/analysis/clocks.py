@@ -2,6 +2,8 @@
 
 import re
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +16,24 @@ from opscope.tables.store import Store
 _ENDS_TOGETHER = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|barrier", re.IGNORECASE)
 
 
+class _Distance(NamedTuple):
+    rank: int
+    other: int
+    nanoseconds: int  # to add to the times of `rank`, for those of `other`
+    impossible: bool  # were they on one clock, one would mostly leave a collective before the other joined
+
+
 def rank_offsets(store: Store) -> dict[int, int]:
     """Nanoseconds to add to each rank's times. A rank that no collective ties to another is left out."""
     clock_of = {p.rank: _clock(p) for p in store.dimensions.processes if p.rank is not None}
     if len(clock_of) < 2:
         return {}
+    distances = list(_distances(store))
+    for rank, other, _, impossible in distances:
+        if impossible and clock_of[rank] == clock_of[other]:  # two machines of one name
+            clock_of[rank] = f"rank {rank}"
     ahead: dict[str, dict[str, int]] = defaultdict(dict)
-    for (rank, other), distance in _distances(store).items():
+    for rank, other, distance, _ in distances:
         ahead[clock_of[other]].setdefault(clock_of[rank], distance)
         ahead[clock_of[rank]].setdefault(clock_of[other], -distance)
     offsets: dict[str, int] = {}
@@ -54,8 +67,8 @@ def _clock(process: Process) -> str:
     return f"host {process.host}" if is_capture else f"rank {process.rank}"
 
 
-def _distances(store: Store) -> dict[tuple[int, int], int]:
-    """For pairs of ranks, what to add to the first one's times to get the second one's."""
+def _distances(store: Store) -> Iterator[_Distance]:
+    """The best evidence comes first, because the first distance between two clocks is the one used."""
     parts = store.derived(match_collectives)
     entries = np.flatnonzero((parts.partner >= 0) & (parts.partner != np.arange(len(parts.partner))))
     partners = parts.partner[entries]
@@ -67,9 +80,9 @@ def _distances(store: Store) -> dict[tuple[int, int], int]:
     pairs = parts.rank[entries] << 32 | parts.rank[partners]
     order = np.argsort(pairs, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(pairs[order])) + 1) if len(order) else []
-    distances = {}
-    # The best evidence comes first, because the first distance between two clocks is the one used.
+    disjoint = (parts.end[entries] < parts.start[partners]) | (parts.end[partners] < parts.start[entries])
     for group in sorted(groups, key=lambda group: -int(exact[group].sum())):
-        close = tightest_half(apart[group[exact[group]] if exact[group].any() else group])
-        distances[divmod(int(pairs[group[0]]), 2**32)] = int(close[len(close) // 2])
-    return distances
+        best = group[exact[group]]
+        close = tightest_half(apart[best if len(best) else group])
+        rank, other = divmod(int(pairs[group[0]]), 2**32)
+        yield _Distance(rank, other, int(close[len(close) // 2]), 2 * int(disjoint[best].sum()) > len(best))

@@ -99,18 +99,19 @@ def _pair(mine: Times, theirs: Times) -> tuple[Times, Times]:
         shared = everything[(everything + lag >= 0) & (everything + lag < len(theirs))]
         return tightest_half(theirs[shared + lag] - mine[shared])
 
-    def misfit(lag: int) -> tuple[int, int]:
-        close = distances(lag)
-        return int(close[-1] - close[0]), abs(int(close[0]))
+    def misfit(lag: int) -> int:
+        return int(np.ptp(distances(lag)))
 
     by_clock = int(np.sort(_nearest(theirs, mine) - everything)[len(mine) // 2])
     if len(mine) == len(theirs):
         overlap_suffices = len(mine) - abs(by_clock) >= max(4, len(mine) // 2)
-        if not overlap_suffices or 10 * misfit(by_clock)[0] >= misfit(0)[0]:
+        if not overlap_suffices or 10 * misfit(by_clock) >= misfit(0):
             return everything, everything
         lag = by_clock
     else:
-        lag = min((by_clock, 0, len(theirs) - len(mine)), key=misfit)
+        # In a very regular loop every lag fits about as well, and then the clocks have the last word.
+        lag = min((0, len(theirs) - len(mine)), key=misfit)
+        lag = lag if 2 * misfit(lag) < misfit(by_clock) else by_clock
     # Some are missing, perhaps from the middle: pair those that are each other's nearest.
     close = distances(lag)
     moved = mine + close[len(close) // 2]

@@ -9,7 +9,7 @@ import numpy as np
 from opscope.analysis.intervals import Intervals, Times, union
 from opscope.analysis.launches import NO_LAUNCH, find_launches
 from opscope.analysis.result import Result, Row
-from opscope.analysis.selection import names_of_kind, one_of
+from opscope.analysis.selection import one_of
 from opscope.kinds import SpanKind
 from opscope.tables.store import Store
 from opscope.units import counted
@@ -45,7 +45,7 @@ def device_work(store: Store) -> Iterator[DeviceWork]:
     for number, track in store.dimensions.tracks.items():
         streams[track.process][track.device or ""].append(number)
     kinds = np.array([0, *(name.kind for name in store.dimensions.names)], np.int64)
-    is_work = one_of("name", names_of_kind(store, *_WORK))
+    is_work = f"name IN (SELECT id FROM names WHERE {one_of('kind', _WORK)})"
     for process in sorted(streams, key=lambda process: (processes[process].rank or 0, process)):
         threads = streams[process].pop("", [])
         for device, tracks in sorted(streams[process].items(), key=lambda item: (len(item[0]), item[0])):
@@ -129,7 +129,7 @@ def _streams(store: Store, work: DeviceWork) -> Iterator[Row]:
     for track in np.unique(work.track).tolist():
         events = np.flatnonzero(work.track == track)
         yield {
-            "stream": store.dimensions.tracks[track].tid,
+            "stream": store.dimensions.tracks[track].label or store.dimensions.tracks[track].tid,
             "count": len(events),
             "busy_us": union(work.start[events], work.end[events]).total / 1000,
             **_idle_by_cause(work, events),

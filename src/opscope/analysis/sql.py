@@ -50,11 +50,15 @@ def _one_question(cursor: duckdb.DuckDBPyConnection, query: str) -> list[Any]:
     statements = cursor.extract_statements(query.encode(errors="backslashreplace").decode("utf-8-sig"))
     if not statements:
         raise OpscopeError(f"the query is empty. {_HELP}")
-    # DuckDB prepares a PIVOT with statements of its own, which have no text.
-    only_reads = statements[-1].type == duckdb.StatementType.SELECT
-    if not only_reads or any(statement.query for statement in statements[:-1]):
-        raise OpscopeError(f"a query is one statement that only reads, such as SELECT or DESCRIBE. {_HELP}")
-    return statements
+    # A PIVOT needs statements of DuckDB's own first. Older versions list them, without text; newer ones
+    # bundle them, and only a query can stand in brackets.
+    *before, last = statements
+    if not any(statement.query for statement in before):
+        if last.type == duckdb.StatementType.SELECT:
+            return statements
+        if last.type == duckdb.StatementType.MULTI:
+            return [f"SELECT * FROM ({last.query.rstrip().rstrip(';')}\n)"]
+    raise OpscopeError(f"a query is one statement that only reads, such as SELECT or DESCRIBE. {_HELP}")
 
 
 def _distinct(names: list[str]) -> list[str]:

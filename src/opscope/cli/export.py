@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from opscope import exporters
 from opscope.cli.common import SchedulerOption, Sources, open_store, print_warnings, progress_bar
 from opscope.errors import OpscopeError, notice
 from opscope.units import format_bytes, printable
@@ -39,8 +40,6 @@ def export(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Write a timeline for a viewer, a pstats file, or every span as Parquet."""
-    from opscope import exporters
-
     wanted = None if steps is None else _parse_steps(steps)
     exporters.format_of(output)
     _protect_sources(sources, output)
@@ -64,13 +63,13 @@ def _parse_steps(text: str) -> slice:
 
 
 def _protect_sources(sources: list[Path], output: Path) -> None:
-    if not os.path.exists(output):
-        return
-    target = output.resolve()
+    target = Path(os.path.realpath(output))
     for source in filter(os.path.exists, sources):
-        inside = source.is_dir() and any(source.samefile(folder) for folder in target.parents)
-        if inside or source.samefile(target):
+        inside = Path(os.path.realpath(source)) in target.parents
+        if os.path.exists(target) and (inside or source.samefile(target)):
             raise OpscopeError(
                 f"{output} is {'in one' if inside else 'one'} of the sources, and would be lost. "
                 "Choose another name with -o."
             )
+        if inside and source.suffix != ".opscope" and exporters.format_of(output) == "chrome":
+            notice(f"{output} will lie in a source folder: move it, or reading that folder counts it too.")

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import importlib
 import os
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
@@ -65,7 +64,7 @@ def export(
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # a link stays a link
-    unfinished = target.with_name(f".opscope-{secrets.token_hex(6)}.partial")
+    unfinished = target.with_name(f".opscope-{os.urandom(6).hex()}.partial")
     try:
         with open(unfinished, "xb") as file:
             if path.name.lower().endswith(".gz"):

@@ -45,7 +45,7 @@ def chrome_events(extract: Extract, origin: int) -> Iterator[str]:
     yield from _preamble(extract, origin)
     timeline, events = Timeline(extract, origin, with_rows=True), _Events()
     yield from events.slices(timeline.slices())
-    for lane, time, begun, _ in timeline.sampled_edges():
+    for lane, time, begun, _ in timeline.derived_edges():
         yield from events.introduce(lane)
         edge = f'"B",{events.label(begun)}' if begun else '"E"'
         yield f'{{"ph":{edge},"pid":{lane.group.pid},"tid":{lane.tid},"ts":{microseconds(time)}}}'
@@ -59,9 +59,10 @@ def chrome_events(extract: Extract, origin: int) -> Iterator[str]:
         yield from events.introduce_group(group)
         source = f',"opscope":{{"counters":[{row}]}}' if row else ""
         if math.isfinite(value):
+            series = strict_json(label.name) if row else '"bytes"'
             yield (
                 f'{{"ph":"C",{events.label(label)},"pid":{group.pid},"tid":0,"ts":{microseconds(start)},'
-                f'"args":{{"value":{int(value) if value == int(value) else value}}}{source}}}'
+                f'"args":{{{series}:{int(value) if value == int(value) else value}}}{source}}}'
             )
         else:
             yield from _carriers("counters", [row])

@@ -22,7 +22,7 @@ class Extract:
         self, store: Store, windows: Mapping[int, Window] | None = None, progress: Progress | None = None
     ) -> None:
         self.store = store
-        self.is_cut = windows is not None
+        self._windows = windows
         self._progress = progress
         self._done = self._total = 0
         tracks = store.dimensions.tracks
@@ -41,7 +41,7 @@ class Extract:
     def table(self, table: str) -> str:
         """SQL for the chosen rows of a table. Adding the extra column `shift` to a time aligns it."""
         joined = f"raw.{table} JOIN raw.extracted_tracks USING (track)"
-        if not self.is_cut:
+        if self._windows is None:
             return f"(SELECT * FROM {joined})"
         if table == "dropped":
             return f"(SELECT * FROM {joined} WHERE false)"
@@ -62,23 +62,31 @@ class Extract:
                         WHERE if(on_device, coalesce(launched, start), start) BETWEEN low AND high - 1)"""
         return f"(SELECT * FROM {joined} WHERE start >= low AND start < high)"
 
-    def count(self, table: str) -> int:
-        if not self.is_cut or not self.store.row_counts[table]:
+    def holds(self, process: int, moment: int) -> bool:
+        if self._windows is None:
+            return True
+        low, high = self._windows.get(process, (0, 0))
+        return low <= moment < high
+
+    def _count(self, table: str) -> int:
+        if self._windows is None or not self.store.row_counts[table]:
             return self.store.row_counts[table]
         return int(self.store.rows(f"SELECT count(*) FROM {self.table(table)}")[0][0])
 
     def origin(self) -> int:
-        """The earliest time on the common clock."""
+        """The earliest time on the common clock. A cut begins with its first step, not its first event."""
         firsts = [
             self.store.rows(f"SELECT min(start + shift) FROM {self.table(table)}")[0][0]
             for table, columns in TABLES.items()
             if "start" in columns and self.store.row_counts[table]
         ]
+        if self._windows is not None:
+            firsts += self.store.rows("SELECT min(low + shift) FROM extracted_tracks WHERE low < high")[0]
         return min((first for first in firsts if first is not None), default=0)
 
     def expect(self, *tables: str) -> None:
         """Say which tables will be streamed, so that progress has a total."""
-        self._total = sum(map(self.count, tables))
+        self._total = sum(map(self._count, tables))
 
     def stream(self, query: str) -> Iterator[tuple[Any, ...]]:
         """A query's rows, a batch in memory at a time. Tables need their `raw.` prefix here."""

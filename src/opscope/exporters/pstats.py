@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
+from opscope.analysis.stacks import stack_of
 from opscope.errors import OpscopeError, notice
 from opscope.exporters.extract import Extract
-from opscope.exporters.timeline import stack_of
 from opscope.units import printable
 
 _Key = tuple[str, int, str]
@@ -47,9 +47,13 @@ def write_pstats(extract: Extract, file: BinaryIO) -> None:
         sums = [totals[key(row.function)]]
         if row.caller != _NO_CALLER:
             sums.append(callers[key(row.function)][key(row.caller)])
-            totals[key(row.caller)]  # one that began before the recording is still listed
         for figures in sums:
             figures[:] = map(sum, zip(figures, row[2:], strict=True))
+    # A caller that began before the recording has no row. Viewers start there: give it its callees' time.
+    recorded = set(totals)
+    for of_function in callers.values():
+        for caller in of_function.keys() - recorded:
+            totals[caller][3] += of_function[caller][3]
     # pstats really does have the two counts in one order for a function and in the other for its callers.
     stats = {
         function: (
@@ -80,7 +84,7 @@ def _sampled(extract: Extract) -> Iterator[_Calls]:
         "WHERE frame != 0 GROUP BY ALL ORDER BY ALL"
     )
     for frame, count, dur in stacks:
-        stack = (_SAMPLED_ROOT, *stack_of(extract.store.dimensions, frame))
+        stack = (_SAMPLED_ROOT, *(inner.function for inner in stack_of(extract.store, frame).frames))
         seen = set()
         for depth, (caller, function) in enumerate(zip((_NO_CALLER, *stack), stack, strict=False), 1):
             outermost = function not in seen

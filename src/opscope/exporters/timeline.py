@@ -8,10 +8,12 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from opscope.analysis.clocks import track_offsets
+from opscope.analysis.stacks import stack_of
+from opscope.analysis.steps import find_steps
 from opscope.exporters.extract import Extract
 from opscope.exporters.lanes import Group, Lane, Lanes
 from opscope.kinds import LayerCall, MarkScope, Phase
-from opscope.tables.dimensions import Dimensions
 from opscope.tables.schema import STILL_ALIVE, TABLES
 
 CACHED_LABELS = 20_000
@@ -79,21 +81,13 @@ def row_sql(table: str, origin: int) -> str:
     return f"concat_ws(',', {', '.join(special.get(column, json.dumps(column)) for column in TABLES[table])})"
 
 
-def stack_of(dimensions: Dimensions, frame: int) -> tuple[int, ...]:
-    """The functions of a sampled stack, the outermost first."""
-    functions = []
-    while frame:
-        frame, function, _ = dimensions.frames[frame]
-        functions.append(function)
-    return tuple(reversed(functions))
-
-
 class Timeline:
     """Slices come lane by lane in order of start, each before those nested in it."""
 
     def __init__(self, extract: Extract, origin: int, *, with_rows: bool = False) -> None:
         self._extract = extract
         self._dimensions = extract.store.dimensions
+        self._origin = origin
         self._time = f"start + shift - ({origin})"
         self._row: Callable[[str], str] = lambda table: row_sql(table, origin) if with_rows else "''"
         self._lanes = Lanes(self._dimensions)
@@ -111,9 +105,25 @@ class Timeline:
             lane = self._lanes.place(track, "Python calls", start, start + dur)
             yield Slice(lane, start, dur, self._function(function, "python"), "calls", row)
 
-    def sampled_edges(self) -> Iterator[Edge]:
+    def derived_edges(self) -> Iterator[Edge]:
+        """What is no row of a table: the steps that nobody marked, and the flame chart of the samples."""
+        store = self._extract.store
+        offsets = track_offsets(store) - self._origin
+        for steps in find_steps(store):
+            if steps.basis == "marks":
+                continue
+            shift = offsets[steps.track]
+            columns = steps.track, steps.number, steps.start, steps.start + shift, steps.end + shift
+            for track, number, recorded, start, end in zip(*(c.tolist() for c in columns), strict=True):
+                if self._extract.holds(steps.process, recorded):
+                    lane = self._lanes.lane(track, "steps")
+                    yield Edge(lane, start, Label("phase", f"step {number}", {"number": number}))
+                    yield Edge(lane, end)
+        yield from self._sampled_edges()
+
+    def _sampled_edges(self) -> Iterator[Edge]:
         """A flame chart: neighbouring samples that share a function at some depth make one slice."""
-        stack = lru_cache(CACHED_LABELS)(lambda frame: stack_of(self._dimensions, frame))
+        stack = lru_cache(CACHED_LABELS)(self._stack)
         for track, samples in groupby(self._intervals("samples", "frame"), lambda sample: sample[0]):
             lane = self._lanes.lane(track, "Python samples")
             running: tuple[int, ...] = ()
@@ -133,7 +143,7 @@ class Timeline:
             yield from [Edge(lane, now or 0)] * len(running)
 
     def edges(self) -> Iterator[Edge]:
-        """Every slice, sampled ones too, as a beginning and an end. Each lane's come in order of time."""
+        """Every slice, derived ones too, as a beginning and an end. Each lane's come in order of time."""
         open_ends: dict[Lane, list[int]] = defaultdict(list)
         for lane, start, dur, label, _, _, arrow in self.slices():
             ends = open_ends[lane]
@@ -143,7 +153,7 @@ class Timeline:
             yield Edge(lane, start, label, arrow)
         for lane, ends in open_ends.items():
             yield from (Edge(lane, end) for end in reversed(ends))
-        yield from self.sampled_edges()
+        yield from self.derived_edges()
 
     def instants(self) -> Iterator[Instant]:
         for track, start, row, name, scope in self._points("marks", "name, scope"):
@@ -165,7 +175,7 @@ class Timeline:
                 ORDER BY process, device, moment"""
         )
         for (_, device), changes in groupby(live, lambda change: change[:2]):
-            label = Label("memory", f"Live tensor bytes ({self._named(device).name})")
+            label = Label("memory", f"Live tensors ({self._named(device).name})")
             group, total = None, 0
             for _, _, track, moment, change in changes:
                 group = group or self._lanes.group(tracks[track])
@@ -191,6 +201,7 @@ class Timeline:
         for track, start, dur, row, phase, name, number in self._intervals("phases", "phase, name, number"):
             lane = self._lanes.place(track, _PHASE_TOPICS.get(phase, "phases"), start, start + dur)
             word = _PHASE_WORDS.get(phase) or Phase(phase).name.lower()
+            word += f" {number}" if phase == Phase.STEP else ""
             args = {"of": self._named(name).name, "number": number} if name else {"number": number}
             yield Slice(lane, start, dur, Label("phase", word, args), "phases", row)
 
@@ -209,6 +220,9 @@ class Timeline:
             f"""SELECT track, {self._time}, {self._row(table)}, {columns}
                 FROM {self._extract.table(table)} ORDER BY start, track"""
         )
+
+    def _stack(self, frame: int) -> tuple[int, ...]:
+        return tuple(inner.function for inner in stack_of(self._extract.store, frame).frames)
 
     def _span_label(self, name: int, detail: int = 0, layer: int = 0) -> Label:
         if not name:
