@@ -59,6 +59,8 @@ def export(
     except (OSError, duckdb.IOException) as error:
         reason = getattr(error, "strerror", None) or error
         raise OpscopeError(f"cannot write {path}: {reason}. Choose another place with -o.") from error
+    except duckdb.OutOfRangeException as error:
+        raise OpscopeError("the times here lie centuries apart. Check the source's timestamps.") from error
 
 
 @contextlib.contextmanager

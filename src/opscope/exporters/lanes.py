@@ -60,7 +60,8 @@ class Lanes:
         if found is None:
             row = self._dimensions.tracks[track]
             label = row.label or f"{'stream' if row.device else 'thread'} {row.tid}"
-            label += (f": {topic}" if topic else "") + (f" (overlap {overflow})" if overflow else "")
+            # What tells lanes apart comes first, because viewers cut long labels short.
+            label = ": ".join(filter(None, [topic, f"overlap {overflow}" if overflow else "", label]))
             tid = self._tids.take("" if topic or overflow else row.tid)
             order = track * len(self.TOPICS) + self.TOPICS.index(topic)
             found = self._lanes[track, topic, overflow] = Lane(self.group(row), tid, label, order)
@@ -95,7 +96,7 @@ class Lanes:
             if process.rank is not None and f"rank {process.rank}" not in label:
                 label = f"rank {process.rank}: {label}"
             if self._pid_counts[track.process] > 1:
-                named = process.info.get("process_names", {}).get(track.pid)
+                named = (process.info.get("process_names") or {}).get(track.pid)
                 label += f" ({track.device or named or f'pid {track.pid}'})"
             found = self._groups[track.process, track.pid] = Group(self._pids.take(track.pid), label)
         return found

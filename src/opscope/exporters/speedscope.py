@@ -38,8 +38,9 @@ def write_speedscope(extract: Extract, file: BinaryIO) -> None:
 
     @lru_cache(CACHED_LABELS)
     def frame_of(label: Label) -> int:
-        place = label.args if (label.category or "").startswith("python") else {}
-        frame = {"name": label.name, **{key: place[key] for key in ("file", "line") if key in place}}
+        frame = {"name": label.name}
+        if (label.category or "").startswith("python"):
+            frame.update((key, label.args[key]) for key in ("file", "line") if key in label.args)
         return frames.setdefault(json.dumps(frame), len(frames))
 
     # The lanes' events come mixed, and the format wants each lane's together.

@@ -7,7 +7,7 @@ a dimension's name gives further rows of it, and a table's name gives whole rows
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import IO, Any, get_args, get_type_hints
+from typing import IO, Annotated, Any, get_args, get_type_hints
 
 import msgspec
 import numpy as np
@@ -49,6 +49,16 @@ _VALUES_A_BATCH = 1_000_000
 class _Event(msgspec.Struct, gc=False):
     ph: Any = None
     opscope: Any = None
+
+
+class _KnownFacts(msgspec.Struct):
+    """What views read from a process without checking it."""
+
+    rank: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
+    world_size: int | None = None
+    options: dict[str, Any] | None = None
+    process_names: dict[str, str] | None = None
+    notes: list[dict[str, Any]] | None = None
 
 
 def is_export(head: bytes) -> bool:
@@ -154,8 +164,8 @@ class _Reader:
                 row = row._replace(**{field: self._numbers[other][number]})
             if dimension == "details" and not isinstance(text.value(row.json.encode(errors="replace")), dict):
                 raise ValueError(dimension)
-            if isinstance(row, Process) and not 0 <= (row.rank or 0) < 2**31:
-                raise ValueError(dimension)
+            if isinstance(row, Process):
+                msgspec.convert({**row.info, "rank": row.rank}, _KnownFacts)
         except _MALFORMED:
             self.damaged = True
             return -1
