@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from handmade import Recording, at, store_of
 
 from opscope.analysis.memory import by_memory, live_bytes
@@ -54,7 +55,9 @@ def test_a_window_includes_what_was_alive_as_it_opened():
     assert (live.peak, live.peak_at, live.last) == (258, at(11), 168)
 
 
-def test_the_timeline_misses_no_peak_and_keeps_devices_apart():
+@pytest.mark.parametrize("at_once", [10**6, 50])
+def test_the_timeline_misses_no_peak_and_keeps_devices_apart(at_once, monkeypatch):
+    monkeypatch.setattr("opscope.analysis.levels.CHANGES_AT_ONCE", at_once)
     generator, run = random.Random(2), Recording()
     tensors = [
         (generator.randrange(99), s := generator.randrange(50), s + generator.randrange(9))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from opscope.analysis.levels import sweep_levels
 from opscope.analysis.result import Result, Row
 from opscope.analysis.selection import Selection, selected
 from opscope.analysis.stacks import read_samples, stack_of
@@ -30,21 +31,6 @@ _STATES = {
 
 _Place = tuple[int, int]  # a function, and a line in it or 0 for all of it
 _Figures = defaultdict[_Place, Counter[str]]
-
-_TENSORS = """
-    WITH charged AS (
-        SELECT place, process, start, freed, bytes FROM {allocations}
-        JOIN frame_places USING (frame) JOIN tracks ON track = id WHERE earlier = 0
-    ), changes AS (
-        SELECT place, process, start AS moment, bytes FROM charged
-        UNION ALL SELECT place, process, freed, -bytes FROM charged WHERE freed < {never}
-    ), levels AS (
-        SELECT place, sum(greatest(bytes, 0)) AS allocated, sum(bytes) AS change,
-            sum(sum(bytes)) OVER (PARTITION BY place, process ORDER BY moment ROWS UNBOUNDED PRECEDING) live
-        FROM changes GROUP BY place, process, moment
-    )
-    SELECT place, sum(allocated), sum(change), max(live) FROM levels GROUP BY place
-"""
 
 
 def by_function(store: Store, selection: Selection | None = None) -> Result:
@@ -131,9 +117,19 @@ def _add_tensors(
         "frame_places",
         {"frame": np.array(list(owners), np.int32), "place": np.array([index[p] for p in owners.values()])},
     )
-    query = _TENSORS.format(allocations=selected(store, "allocations", selection), never=STILL_ALIVE)
-    for number, allocated, held, peak in store.rows(query):
-        places[distinct[number]].update(allocated=allocated, held=held, peak=peak)
+    # A peak is one process' own, so a group is a place in a process.
+    tensors = f"""
+        SELECT process * {len(distinct)}::BIGINT + place AS grouped, place, start, freed, bytes
+        FROM {selected(store, "allocations", selection)}
+        JOIN frame_places USING (frame) JOIN tracks ON track = id WHERE earlier = 0 AND freed >= start
+    """
+    for number, allocated, held in store.rows(
+        f"SELECT place, sum(bytes), sum(if(freed = {STILL_ALIVE}, bytes, 0)) FROM ({tensors}) GROUP BY place"
+    ):
+        places[distinct[number]].update(allocated=allocated, held=held)
+    for levels in sweep_levels(store, tensors):
+        figures = places[distinct[levels.group % len(distinct)]]
+        figures["peak"] = max(figures["peak"], int(levels.live.max()))
 
 
 def _rows(store: Store, places: _Figures, sampled: bool, with_memory: bool) -> list[Row]:

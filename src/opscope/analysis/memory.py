@@ -1,11 +1,11 @@
 """Live tensor memory over time, and what was alive at its peak."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from opscope.analysis.intervals import Times
+from opscope.analysis.levels import sweep_levels
 from opscope.analysis.owners import find_owners
 from opscope.analysis.result import Result, Row
 from opscope.analysis.selection import Selection, one_of, selected
@@ -23,7 +23,7 @@ _ONLY_TOTALS = (
 _DROPPED = "Memory covers only the events that were kept: the run's peak may have come earlier."
 
 
-@dataclass(frozen=True)
+@dataclass
 class LiveBytes:
     """One device's memory in one process, in equal stretches of time from `start` to `end`."""
 
@@ -32,50 +32,16 @@ class LiveBytes:
     start: int
     end: int
     highest: Times  # in each stretch, so that no peak is missed
-    peak: int
-    peak_at: int  # the first moment of it
-    last: int
     has_tensors: bool  # False when the source has only a counter
-
-
-_ALLOCATED_LEVELS = """
-    WITH alive AS ({alive}), changes AS (
-        SELECT process, device, start AS moment, bytes FROM alive
-        UNION ALL SELECT process, device, freed, -bytes FROM alive WHERE freed < high
-    )
-    SELECT process, device, moment,
-        sum(sum(bytes)) OVER (PARTITION BY process, device ORDER BY moment ROWS UNBOUNDED PRECEDING) AS live
-    FROM changes GROUP BY process, device, moment
-"""
-_STRETCHES = """
-    WITH levels AS MATERIALIZED (
-        SELECT process, device, moment, greatest(live, 0)::BIGINT AS live FROM ({levels})
-    ),
-    extents AS (
-        SELECT process, device, min(moment) AS low, max(moment) AS high, max(live) AS peak
-        FROM levels GROUP BY ALL
-    )
-    SELECT process, device, low, high, peak,
-        least(floor((moment - low) / (high - low + 1) * {points})::INTEGER, {points} - 1) AS stretch,
-        max(live), arg_max(live, moment), min(moment) FILTER (live = peak)
-    FROM levels JOIN extents USING (process, device) GROUP BY ALL ORDER BY ALL
-"""
+    peak: int = -1
+    peak_at: int = 0  # the first moment of it
+    last: int = 0
 
 
 def live_bytes(store: Store, selection: Selection | None = None, points: int = 100) -> list[LiveBytes]:
     """Each device of each process, the highest peak first. A window has what was alive as it opened."""
-    found = []
-    if store.row_counts["allocations"] and (alive := _alive_in(store, selection)):
-        found += _stretches(store, _ALLOCATED_LEVELS.format(alive=alive), points, has_tensors=True)
-    storage = [number for number, name in store.dimensions.names.items() if name.category == "Device Storage"]
-    if storage and store.row_counts["counters"]:
-        counted = f"""
-            SELECT process, name AS device, start AS moment, max(value) AS live
-            FROM {selected(store, "counters", selection)} JOIN tracks ON track = id
-            WHERE {one_of("name", storage)} AND abs(value) < 9e18
-                AND NOT {one_of("process", {live.process for live in found})} GROUP BY ALL
-        """
-        found += _stretches(store, counted, points, has_tensors=False)
+    found = _from_tensors(store, selection, points)
+    found += _from_counters(store, selection, points, skipped={live.process for live in found})
     return sorted(found, key=lambda live: (-live.peak, live.process, live.device))
 
 
@@ -101,35 +67,69 @@ def by_memory(store: Store, selection: Selection | None = None) -> Result:
     return result
 
 
-def _alive_in(store: Store, selection: Selection | None) -> str | None:
-    columns = "SELECT t.process, device, freed, bytes"
-    source = "FROM allocations JOIN tracks t ON track = t.id"
-    if selection is None:
-        return f"{columns}, start, {STILL_ALIVE} AS high {source} WHERE freed >= start"
+def _from_tensors(store: Store, selection: Selection | None, points: int) -> list[LiveBytes]:
+    selection = selection or Selection.of(number for number, _ in store.dimensions.processes.items())
+    if not store.row_counts["allocations"] or not selection.windows:
+        return []
     windows = ", ".join(
         "({}, {}::BIGINT, {}::BIGINT)".format(process, *(window or (-STILL_ALIVE, STILL_ALIVE)))
         for process, window in selection.windows.items()
     )
-    return windows and (
-        f"{columns}, greatest(start, low) AS start, high {source} "
-        f"JOIN (VALUES {windows}) w(process, low, high) ON t.process = w.process "
-        "WHERE CASE WHEN start < high THEN freed >= greatest(start, low) ELSE false END"
-    )
+    tensors = f"""
+        SELECT (process::BIGINT << 32) + device AS grouped, process, device, bytes,
+            greatest(start, low) AS start, if(freed < high, freed, {STILL_ALIVE}) AS freed
+        FROM allocations JOIN tracks ON track = id
+        JOIN (VALUES {windows}) w(process, low, high) USING (process)
+        WHERE CASE WHEN start < high THEN freed >= greatest(start, low) ELSE false END
+    """
+    found = {
+        group: LiveBytes(process, device, start, end, np.zeros(points, np.int64), has_tensors=True)
+        for group, process, device, start, end in store.rows(
+            f"SELECT grouped, process, device, min(start), max(if(freed < {STILL_ALIVE}, freed, start)) "
+            f"FROM ({tensors}) GROUP BY ALL"
+        )
+    }
+    for group, moment, level in sweep_levels(store, tensors):
+        _extend(found[group], moment, level)
+    return list(found.values())
 
 
-def _stretches(store: Store, levels: str, points: int, has_tensors: bool) -> list[LiveBytes]:
-    by_device = defaultdict(list)
-    for row in store.rows(_STRETCHES.format(levels=levels, points=int(points))):
-        by_device[row[:5]].append(row[5:])
+def _from_counters(
+    store: Store, selection: Selection | None, points: int, skipped: set[int]
+) -> list[LiveBytes]:
+    storage = [number for number, name in store.dimensions.names.items() if name.category == "Device Storage"]
+    if not storage:
+        return []
+    readings = f"""
+        {selected(store, "counters", selection)} JOIN tracks ON track = id
+        WHERE {one_of("name", storage)} AND abs(value) < 9e18 AND NOT ({one_of("process", skipped)})
+    """
     found = []
-    for (process, device, start, end, peak), stretches in by_device.items():
+    for process, device in store.rows(f"SELECT DISTINCT process, name FROM {readings}"):
+        moment, level = store.columns(
+            f"SELECT start, value::BIGINT FROM {readings} "
+            f"AND process = {process} AND name = {device} ORDER BY ALL"
+        ).values()
         highest = np.zeros(points, np.int64)
-        for stretch, most, last, _ in stretches:
-            highest[stretch] = max(highest[stretch], most)
-            highest[stretch + 1 :] = last
-        peak_at = min(moment for *_, moment in stretches if moment is not None)
-        found.append(LiveBytes(process, device, start, end, highest, peak, peak_at, last, has_tensors))
+        found.append(LiveBytes(process, device, int(moment[0]), int(moment[-1]), highest, has_tensors=False))
+        _extend(found[-1], moment, level)
     return found
+
+
+def _extend(live: LiveBytes, moment: Times, level: Times) -> None:
+    """Take in levels that are later than all so far."""
+    level, points = np.maximum(level, 0), len(live.highest)
+    stretch = np.minimum((moment - live.start) / (live.end - live.start + 1) * points, points - 1).astype(
+        np.intp
+    )
+    firsts = np.flatnonzero(np.diff(stretch, prepend=-1))
+    lasts = np.append(firsts[1:], len(level)) - 1
+    for at, most, last in zip(stretch[firsts], np.maximum.reduceat(level, firsts), level[lasts], strict=True):
+        live.highest[at] = max(live.highest[at], most)
+        live.highest[at + 1 :] = last
+    if level.max() > live.peak:
+        live.peak, live.peak_at = int(level.max()), int(moment[level.argmax()])
+    live.last = int(level[-1])
 
 
 def _was_cut_short(store: Store, process: int) -> bool:

@@ -18,18 +18,29 @@ _DROPPED = (
     "A larger --keep keeps more."
 )
 
-# DuckDB's own quantiles hold every value in memory. Counting equal durations first spills to disk when it
-# must, and is as exact. A percentile is the shortest duration that so many of the events do not exceed.
+# A percentile is the shortest duration that so many of the events do not exceed. DuckDB's own quantiles hold
+# every value in memory. This is as exact and as quick: count the events in narrow bands of duration, then
+# look only inside the band that has the percentile.
 _STATISTICS = """
-    WITH equal AS (SELECT key, dur, count(*) AS n, sum(own) AS own FROM ({events}) GROUP BY key, dur),
-    ranked AS (
-        SELECT *, sum(n) OVER (PARTITION BY key ORDER BY dur ROWS UNBOUNDED PRECEDING) AS reached,
-            sum(n) OVER (PARTITION BY key) AS events
-        FROM equal
+    WITH events AS NOT MATERIALIZED (
+        SELECT *, floor(log2(greatest(dur, 1)) * 16)::SMALLINT AS band FROM ({events})
+    ), bands AS MATERIALIZED (
+        SELECT key, band, count(*) AS n, sum(dur) AS dur, sum(own) AS own, min(dur) AS low, max(dur) AS high,
+            sum(count(*)) OVER (PARTITION BY key ORDER BY band) AS reached,
+            sum(count(*)) OVER (PARTITION BY key) AS everything
+        FROM events GROUP BY key, band
+    ), wanted AS (
+        SELECT key, band, pct, (everything * pct + 99) // 100 - (reached - n) AS place
+        FROM bands, (VALUES (50), (99)) shares(pct) WHERE place BETWEEN 1 AND n
+    ), inside AS (
+        SELECT key, pct, place, dur, sum(count(*)) OVER (PARTITION BY key, pct ORDER BY dur) AS reached
+        FROM events JOIN wanted USING (key, band) GROUP BY key, pct, place, dur
     )
-    SELECT key, sum(n), sum(dur::HUGEINT * n), sum(own), min(dur), max(dur),
-        min(dur) FILTER (reached * 2 >= events), min(dur) FILTER (reached * 100 >= events * 99)
-    FROM ranked GROUP BY key
+    FROM (SELECT key, sum(n), sum(dur), sum(own), min(low), max(high) FROM bands GROUP BY key)
+    JOIN (
+        SELECT key, min(dur) FILTER (pct = 50), min(dur) FILTER (pct = 99)
+        FROM inside WHERE reached >= place GROUP BY key
+    ) USING (key)
 """
 
 

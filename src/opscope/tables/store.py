@@ -1,15 +1,17 @@
 """Parts joined into one DuckDB database, which spills to disk instead of outgrowing memory."""
 
+import contextlib
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.errors import OpscopeError
 from opscope.tables.dimensions import Dimensions
 from opscope.tables.part import Columns, Part
 from opscope.tables.schema import TABLES
@@ -24,6 +26,17 @@ _SQL_TYPES = {
     "float64": "DOUBLE",
 }
 _Derived = TypeVar("_Derived")
+
+
+@contextlib.contextmanager
+def _room_errors() -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+        raise OpscopeError(
+            f"there was no room to work on these events ({str(error).splitlines()[0]}). Set TMPDIR to a "
+            f"folder with more free space than {tempfile.gettempdir()}, or read fewer sources at once."
+        ) from error
 
 
 class Store:
@@ -80,10 +93,12 @@ class Store:
         return self._db
 
     def rows(self, query: str, parameters: Sequence[object] = ()) -> list[tuple[Any, ...]]:
-        return self.db.execute(query, parameters).fetchall()
+        with _room_errors():
+            return self.db.execute(query, parameters).fetchall()
 
     def columns(self, query: str, parameters: Sequence[object] = ()) -> dict[str, NDArray[Any]]:
-        return cast("dict[str, NDArray[Any]]", self.db.execute(query, parameters).fetchnumpy())
+        with _room_errors():
+            return cast("dict[str, NDArray[Any]]", self.db.execute(query, parameters).fetchnumpy())
 
     def define(self, table: str, columns: Columns) -> None:
         """Make a small table of an analysis' own available to its queries, replacing any of that name."""
@@ -101,7 +116,8 @@ class Store:
         count = len(next(iter(columns.values())))
         if count:
             self._db.register("incoming", columns)
-            self._db.execute(f"INSERT INTO {table} BY NAME SELECT * FROM incoming")
+            with _room_errors():
+                self._db.execute(f"INSERT INTO {table} BY NAME SELECT * FROM incoming")
             self._db.unregister("incoming")
             self.row_counts[table] += count
 
