@@ -99,6 +99,12 @@ def test_no_ranks():
     assert "No rank" in result.warnings[0]
 
 
+def test_files_without_a_rank_are_not_guessed_at():
+    result = by_rank(store_of(rank_of(None, wait=700), rank_of(None)))
+    assert (column(result, "rank"), column(result, "wait_us")) == ([None], [None])
+    assert "2 sources with no rank" in result.warnings[0]
+
+
 def test_many_ranks():
     ranks = [rank_of(rank, wait=0 if rank == 41 else 500, skew=rank * 77) for rank in range(64)]
     result = by_rank(store_of(*ranks))

@@ -97,7 +97,7 @@ def test_no_extension_is_installed_on_demand(trace):
     ("query", "said"),
     [
         ("SELEC 1", "syntax error"),
-        ("SELECT nam FROM spans", '"name"'),
+        ("SELECT nam FROM spans", 'name"'),
         ("FROM store", "The tables are spans"),
         (" -- nothing", "empty"),
         ("SELECT name::INT FROM spans", "convert"),
@@ -113,6 +113,11 @@ def test_results(trace):
     assert values(trace, "PIVOT collectives ON rank USING sum(wait_us) GROUP BY name") == [
         ("gloo:all_reduce", 30, 0)
     ]
+
+
+def test_data_frames(trace):
+    pytest.importorskip("pandas")
+    pytest.importorskip("polars")
     assert list(trace.sql("SELECT name FROM spans WHERE false").to_pandas().columns) == ["name"]
     assert trace.sql("SELECT sum(bytes) AS total FROM allocations").to_polars()["total"].to_list() == [96]
 

@@ -79,5 +79,7 @@ def test_steps_need_steps(tmp_path):
 
 @pytest.mark.parametrize("name", ["empty.json", "empty.pftrace", "empty.parquet"])
 def test_an_empty_recording_still_gives_a_file(tmp_path, name):
+    if name.endswith(".pftrace"):
+        pytest.importorskip("perfetto")
     export(store_of(Recording()), tmp_path / name)
     assert (tmp_path / name).stat().st_size

@@ -129,6 +129,14 @@ def _by_name(store: Store, times: CollectiveTimes) -> list[Row]:
 
 
 def _warnings(store: Store, parts: Collectives, ranks: list[int]) -> list[str]:
+    if (parts.rank < 0).any():
+        tracks = store.dimensions.tracks
+        unranked = {tracks[track].process for track in np.unique(parts.track[parts.rank < 0])}
+        return [
+            f"Collectives of {counted(len(unranked), 'source')} with no rank are "
+            f"{'summed in one row' if ranks == [-1] else 'in no row'}, and waiting for them is unknown. "
+            "torch.profiler notes the rank only if it starts after init_process_group()."
+        ]
     if ranks == [-1]:
         return ["No rank is recorded here. Record a job with `opscope run -- torchrun ...`."]
     if len(ranks) == 1:
