@@ -28,8 +28,13 @@ std::optional<double> real(Text text) {
 
 }  // namespace
 
+int32_t Texts::find(Text text) const {
+  const auto found = numbers_.find(text);
+  return found == numbers_.end() ? 0 : found->second;
+}
+
 int32_t Texts::add(Text text) {
-  if (auto found = numbers_.find(text); found != numbers_.end()) return found->second;
+  if (const int32_t known = find(text)) return known;
   bytes_ += text.size();
   const Text kept = texts_.emplace_back(text);
   return numbers_[kept] = static_cast<int32_t>(texts_.size());
@@ -117,8 +122,10 @@ void EventReader::keep_args(Record& record) {
     }
   }
   if (scratch_.empty()) return;
-  if (args.bytes() + args.all().size() * kArgsOverhead > max_args_bytes_) return void(++args_let_go);
-  record.args = args.add(scratch_.append("}"));
+  scratch_.append("}");
+  const bool is_full = args.bytes() + args.all().size() * kArgsOverhead > max_args_bytes_;
+  record.args = is_full ? args.find(scratch_) : args.add(scratch_);
+  args_let_go += !record.args;
 }
 
 // Each number among a counter's arguments is a series of its own.

@@ -31,6 +31,7 @@ static_assert(sizeof(Record) == 64);
 // Distinct texts, numbered from 1.
 class Texts {
  public:
+  int32_t find(Text text) const;  // 0 if it was never added
   int32_t add(Text text);
   const std::deque<std::string>& all() const { return texts_; }
   size_t bytes() const { return bytes_; }

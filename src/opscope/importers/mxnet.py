@@ -25,7 +25,7 @@ def _recognises(events: Events) -> bool:
 
 
 def _convert(events: Events, process: Process) -> Part:
-    # An operator is written twice, and `dumps()` counts the B/E pair. Only a custom one's body has no such pair.
+    # An operator is written twice, and `dumps()` counts the B/E pair, which a custom one's body lacks.
     is_copy = events.labelled(
         lambda category, name: category in _OPERATOR_CATEGORIES and not name.endswith("::pure_python")
     )

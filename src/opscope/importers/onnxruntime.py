@@ -1,6 +1,7 @@
 """What an ONNX Runtime session writes with `enable_profiling`."""
 
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from opscope.tables.dimensions import Detail, Name, Process
 from opscope.tables.part import Part
 
 NODE_SUFFIX = "_kernel_time"
+# A convolution that absorbed later operators is named after the last one, whose layer did little of the work.
+_NAMED_AFTER_FUSED_OUTPUT = re.compile(r"/(?!Conv|[A-Za-z]*Pool)\w+_output_[0-9]+_nchwc")
 _MODEL = "model"  # the profile does not name it
 _MOST_EVENTS = 1_000_000
 
@@ -45,7 +48,10 @@ def _convert(events: Events, process: Process) -> Part:
     def layer(name: Name) -> int:
         if name.kind is not SpanKind.GRAPH_OPERATOR or "/" not in name.name:
             return 0
-        return layer_of_scopes(timeline.dimensions, _MODEL, node_scopes(name.name))
+        scopes = node_scopes(name.name)
+        if _NAMED_AFTER_FUSED_OUTPUT.search(name.name):
+            scopes = scopes[:-1]
+        return layer_of_scopes(timeline.dimensions, _MODEL, scopes)
 
     timeline.layer = timeline.by_name(layer)
     nodes = np.flatnonzero(timeline.layer)

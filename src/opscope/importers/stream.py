@@ -12,6 +12,7 @@ from opscope.errors import OpscopeError
 from opscope.importers import limits
 
 CHUNK_BYTES = limits.MIB
+HEAD_BYTES = 4096
 GZIP_MAGIC = b"\x1f\x8b"
 
 BytesRead = Callable[[int, int], None]  # gets the bytes of the file that have been read, and its size
@@ -35,7 +36,7 @@ class TextStream:
         return self._chunks
 
     def _read(self) -> Iterator[bytes]:
-        size = os.fstat(self._file.fileno()).st_size
+        size = os.fstat(self._file.fileno()).st_size if self._progress else 0
         while chunk := self._file.read(CHUNK_BYTES):
             self._read_bytes += len(chunk)
             if self._progress:
@@ -71,8 +72,8 @@ class TextStream:
     def _refuse_bomb(self, inflated: int, packed: int) -> None:
         if inflated > max(limits.GZIP_RATIO_FROM_BYTES, packed * limits.GZIP_RATIO):
             raise OpscopeError(
-                f"{self.path} unpacks to more than {limits.GZIP_RATIO} times its size, which is the limit for "
-                "gzip files. If you trust it, unpack it with gunzip and pass the result."
+                f"{self.path} unpacks to more than {limits.GZIP_RATIO} times its size, which is the limit "
+                "for gzip files. If you trust it, unpack it with gunzip and pass the result."
             )
 
 
@@ -92,7 +93,7 @@ def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     first = b""
     for chunk in chunks:
         first += chunk
-        if len(first) >= 4096:
+        if len(first) >= HEAD_BYTES:
             break
     return first, itertools.chain([first], chunks)
 

@@ -149,7 +149,7 @@ def _add_layers(timeline: Timeline, args: list[dict[str, Any]]) -> None:
 
 
 def op_scopes(path: str) -> list[str]:
-    """The model and the scopes of `jit(step)/transpose(jvp(Dense_0))/dot` or `gradient_tape/net/fc/MatMul`."""
+    """Model and scopes of `jit(step)/transpose(jvp(Dense_0))/dot` or `gradient_tape/net/fc/MatMul`."""
     first, *inner = path.removeprefix("gradient_tape/").removeprefix("gradients/").split("/")[:-1] or [
         "model"
     ]

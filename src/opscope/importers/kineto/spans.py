@@ -108,11 +108,15 @@ def detail_of(args: dict[str, Any]) -> Detail | None:
     return Detail(json.dumps(detail)) if detail else None
 
 
-def _integers(value: str) -> int | list[int] | None:
+def _integers(value: str) -> int | list[int | None] | None:
     if not value.startswith("["):
-        return {"True": 1, "False": 0}.get(value, whole_number(value))
-    found = [whole_number(item) for item in value.strip("[]").split(", ") if item]
-    return None if None in found else [number for number in found if number is not None]
+        return _integer(value)
+    found = [_integer(item) for item in value.strip("[]").split(", ") if item]
+    return None if None in found else found
+
+
+def _integer(value: str) -> int | None:
+    return {"True": 1, "False": 0}.get(value, whole_number(value))
 
 
 def _is_api(category: str | None) -> bool:
