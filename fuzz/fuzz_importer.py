@@ -29,7 +29,7 @@ WORDS = [
         "aten::mm|ProfilerStep#1|nn.Module: A_0|nn.Module: |a.py(1): f|[memory]|Optimizer.step#|ncclKernel|"
         "autograd::engine::evaluate_function: X|x::AccumulateGrad|enumerate(DataLoader)#|forward|_compile.",
         "correlation|Sequence number|Fwd thread id|stream|device|Bytes|Addr|Total Allocated|Device Type|"
-        "Input Dims|Input type|Concrete Inputs",
+        "Input Dims|Input type|Concrete Inputs|Call stack",
     ),
     (
         "Node Session Kernel",

@@ -56,12 +56,11 @@ Text* EventReader::field(Text key) {
   if (key == "tid") return &tid_;
   if (key == "dur") return &dur_;
   if (key == "name") return &name_;
-  if (key == "id" || key == "id2") return &id_;
   return key == "s" ? &scope_ : nullptr;
 }
 
 Status EventReader::read(Cursor& cursor) {
-  phase_ = category_ = name_ = pid_ = tid_ = start_ = dur_ = id_ = scope_ = "";
+  phase_ = category_ = name_ = pid_ = tid_ = start_ = dur_ = scope_ = "";
   members_.clear();
   const char* first = cursor.position();
   const Status status = cursor.members(1, [&](Text key) {
@@ -92,7 +91,7 @@ void EventReader::keep() {
     const auto dur = record.phase == 'X' ? nanoseconds(dur_, 0, kLongestDur) : 0;
     if (!start || !dur) return void(++untimed);
     record.start = *start;
-    record.dur = record.phase == 'X' ? *dur : static_cast<int64_t>(std::hash<Text>()(unquoted(id_)));
+    record.dur = *dur;
   }
   std::fill_n(record.numbers, kNumberSlots, kMissing);
   record.thread = join(threads, unquoted(pid_), unquoted(tid_));

@@ -17,7 +17,7 @@ constexpr int64_t kMissing = std::numeric_limits<int64_t>::min();
 // `RECORD` in importers/scan.py mirrors this.
 struct Record {
   int64_t start;
-  int64_t dur;                    // a hash of the id for an async event
+  int64_t dur;
   int64_t numbers[kNumberSlots];  // the first is a double for a counter
   int32_t label;
   int32_t thread;
@@ -78,7 +78,7 @@ class EventReader {
   std::vector<std::vector<WantedArg>> wanted_by_length_;
   size_t max_args_bytes_;
   bool verbatim_;
-  Text whole_, phase_, category_, name_, pid_, tid_, start_, dur_, id_, scope_;
+  Text whole_, phase_, category_, name_, pid_, tid_, start_, dur_, scope_;
   std::vector<std::pair<Text, Text>> members_;
   std::string scratch_;
 };

@@ -166,6 +166,23 @@ def test_mxnet_counts_operators_once_and_async_spans_too(tmp_path):
     assert (counter["name"][:2], counter["value"]) == (("Device Storage", "Memory: cpu/0"), 4000)
 
 
+def test_mxnet_operators_that_overlap_keep_their_own_ends(tmp_path):
+    halves = [
+        ("B", "inner", 0),
+        ("E", "inner", 2),
+        ("B", "outer", 0),
+        ("E", "outer", 9),
+        ("B", "late", 8),
+        ("E", "late", 20),
+    ]
+    store = load(tmp_path, [label("process", "gpu/0"), *(event(*half, cat="operator") for half in halves)])
+    assert {name: dur for (_, name), (_, dur) in totals(store).items()} == {
+        "inner": 2,
+        "outer": 9,
+        "late": 12,
+    }
+
+
 def test_xprof_device_lines_and_scopes(tmp_path):
     events = [
         label("process", "/host:CPU", pid=701),

@@ -198,6 +198,20 @@ def test_the_first_layout(tmp_path):
     assert json.loads(found["aten::mm"]["detail"].json) == {"dims": [[2, 2]], "types": [""]}
 
 
+def test_stacks_on_operators_stand_in_for_python_calls(tmp_path):
+    stack = {"Call stack": "torch/nn/functional.py(1753): linear;train.py(20): forward;"}
+    events = [
+        operator("aten::linear", 0, 5, **stack),
+        operator("aten::addmm", 1, 3, **stack),
+        operator("x", 7, 1),
+    ]
+    store = load(tmp_path, events)
+    (sample,) = rows(store, "samples")
+    inner, outer = sample["frame"], store.dimensions.frames[sample["frame"].parent]
+    assert (sample["dur"], inner.line, outer.line, outer.parent) == (5000, 1753, 20, 0)
+    assert store.dimensions.functions[outer.function][:2] == ("forward", "train.py")
+
+
 def test_an_unknown_accelerator_is_known_by_its_streams(tmp_path):
     events = [
         operator("aten::mm", 0, 5, stream=0),

@@ -31,8 +31,9 @@ def read_stream(stream: TextStream) -> Part:
     if is_export(stream.head):
         return read_export(Scan(stream))
     events = Events(Scan(stream), _WANTED_ARGS)
+    dialect = next(dialect for dialect in _DIALECTS if dialect.recognises(events))
+    events.pair_halves(by_position=dialect.pairs_by_position)
     if not any(len(rows["start"]) for rows in (events.spans, events.async_halves, events.counters)):
         events.scan.warn("the trace has no spans")
-    dialect = next(dialect for dialect in _DIALECTS if dialect.recognises(events))
     info = {"format": dialect.name, "process_names": events.process_names}
     return dialect.convert(events, Process(stream.path.name, pid=events.main_pid(), info=info))

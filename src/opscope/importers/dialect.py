@@ -16,3 +16,5 @@ class Dialect:
     # The members of `args` that it reads, each with `AS_TEXT` or a slot. Slots suit integers that differ from
     # event to event; spans keep only slot 0. The file is scanned once, for all dialects together.
     args: Mapping[str, int] = field(default_factory=dict)
+    # Whether it writes each end right after its begin. That pairs them rightly even where spans overlap.
+    pairs_by_position: bool = False

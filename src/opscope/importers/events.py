@@ -17,10 +17,11 @@ _SPAN = ("label", "thread", "start", "args", "number0")
 _GROUPS = {
     "whole": (b"X", (*_SPAN, "dur")),
     "halves": (b"BE", (*_SPAN, "phase")),
-    "async": (b"beSF()", (*_SPAN, "dur", "phase")),
+    "async": (b"beSF()", (*_SPAN, "phase")),
     "instants": (b"iInR", ("label", "thread", "start", "args", "scope", *NUMBER_COLUMNS)),
     "counters": (b"C", ("label", "thread", "start", "number0")),
 }
+_IS_BEGIN = np.isin(np.arange(256), list(b"BbS("))
 _GROUP_OF_PHASE = np.full(256, -1, np.int8)
 for _number, (_phases, _) in enumerate(_GROUPS.values()):
     _GROUP_OF_PHASE[list(_phases)] = _number
@@ -35,9 +36,7 @@ class Events:
         self.labels, self.threads, self.header = scan.labels, scan.threads, scan.header
         self.categories = {category for category, _ in self.labels}
         self.instants, self.counters = groups["instants"], groups["counters"]
-        self.async_halves = groups["async"]
-        halves = groups.pop("halves")
-        self.spans = joined(groups.pop("whole"), self._paired(halves, halves["thread"]))
+        self.spans, self._halves, self.async_halves = groups["whole"], groups["halves"], groups["async"]
         self.process_names: dict[str, str] = {}
         self.process_labels: dict[str, str] = {}
         self.thread_names: dict[tuple[str, str], str] = {}
@@ -56,23 +55,26 @@ class Events:
         threads = self.spans["thread"]
         return text.whole_number(self.threads[threads[0]][0]) if len(threads) else None
 
-    def take_async_spans(self) -> Rows:
-        """Async begins and ends as spans, paired by label and id."""
-        halves = self.async_halves
-        self.async_halves = selected(halves, slice(0))
-        id_numbers = np.unique(halves["dur"], return_inverse=True)[1]
-        keys = id_numbers * len(self.labels) + halves["label"]
-        return self._paired(halves, np.unique(keys, return_inverse=True)[1])
+    def pair_halves(self, *, by_position: bool) -> None:
+        """Make spans of each thread's begins and ends, taken in the order of their times or of the file."""
+        self._add_pairs(self._halves, self._halves["thread"], by_position)
 
-    def _paired(self, halves: Rows, group: Array) -> Rows:
-        is_begin = np.isin(halves["phase"], list(b"BbS("))
-        begins, ends = match_ends(group, halves["start"], is_begin)
+    def pair_async_halves(self) -> None:
+        """Make spans of async events too, for a writer that puts each end after its begin."""
+        halves = self.async_halves
+        self.async_halves = {"start": np.empty(0, np.int64)}
+        self._add_pairs(halves, halves["label"], by_position=True)
+
+    def _add_pairs(self, halves: Rows, group: Array, by_position: bool) -> None:
+        is_begin = _IS_BEGIN[halves.pop("phase")]
+        begins, ends = match_ends(group, np.arange(len(group)) if by_position else halves["start"], is_begin)
         if unclosed := int(is_begin.sum()) - len(begins):
             self.scan.warn(f"left out {counted(unclosed, 'span')} that began and never ended")
         if stray := int((~is_begin).sum()) - len(ends):
             self.scan.warn(f"left out {counted(stray, 'span')} that ended without a beginning")
-        dur = halves["start"][ends] - halves["start"][begins]
-        return {"dur": dur, **{column: halves.pop(column)[begins] for column in _SPAN}}
+        dur = np.maximum(halves["start"][ends] - halves["start"][begins], 0)  # a wall clock can step back
+        pairs = {column: taken(halves.pop(column), begins) for column in _SPAN}
+        self.spans = _joined(self.spans, {**pairs, "dur": dur})
 
     def _read_metadata(self, kind: str, thread: tuple[str, str], args: dict[str, Any]) -> None:
         if kind == "process_name" and "name" in args:
@@ -83,24 +85,27 @@ class Events:
             self.thread_names[thread] = str(args["name"]).strip()
 
 
-def selected(rows: Rows, which: Array | slice) -> Rows:
-    return {column: values[which] for column, values in rows.items()}
+def selected(rows: Rows, which: Array) -> Rows:
+    return {column: taken(values, which) for column, values in rows.items()}
 
 
 def remove(rows: Rows, which: Array) -> None:
     """Drop rows in place, one column at a time, to spare memory."""
-    keep = ~which
-    count = int(keep.sum())
-    for column, values in rows.items():
-        rows[column] = values[:count] if is_constant(values) or count == len(keep) else values[keep]
+    if which.any():
+        keep = ~which
+        for column, values in rows.items():
+            rows[column] = taken(values, keep)
 
 
-def is_constant(column: Array) -> bool:
-    """Whether it is one value repeated, which takes no memory until it is indexed."""
-    return column.strides == (0,)
+def taken(column: Array, which: Array) -> Array:
+    """`column[which]`, except that a column of one repeated value goes on taking no memory."""
+    if column.strides != (0,):
+        found: Array = column[which]
+        return found
+    return column[: np.count_nonzero(which) if which.dtype == np.bool_ else len(which)]
 
 
-def joined(first: Rows, second: Rows) -> Rows:
+def _joined(first: Rows, second: Rows) -> Rows:
     """Both sets of rows. It uses them up, one column at a time, to spare memory."""
     if not len(first["start"]) or not len(second["start"]):
         return first if len(first["start"]) else second

@@ -30,7 +30,7 @@ def add_pieces(timeline: Timeline, rows: Array, is_backward: Array) -> None:
         np.where(is_backward[has_layer], LayerCall.BACKWARD, LayerCall.FORWARD_PIECE),
     )
     pieces = {"own": timeline.nested(rows)[1], "layer": timeline.layer[rows], "kind": kind.astype(np.int8)}
-    timeline.add("layer_calls", timeline.intervals(rows) | pieces)
+    timeline.add("layer_calls", pieces, spans=rows)
 
 
 def find_launches(timeline: Timeline) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from opscope.importers.dialect import Dialect
-from opscope.importers.events import Events, Rows, joined, remove
+from opscope.importers.events import Events, Rows, remove
 from opscope.importers.timeline import Timeline, present
 from opscope.kinds import SpanKind
 from opscope.tables.dimensions import Process
@@ -30,7 +30,7 @@ def _convert(events: Events, process: Process) -> Part:
         lambda category, name: category in _OPERATOR_CATEGORIES and not name.endswith("::pure_python")
     )
     remove(events.async_halves, is_copy[events.async_halves["label"]])
-    events.spans = joined(events.spans, events.take_async_spans())
+    events.pair_async_halves()
     _regroup_threads(events, [events.spans, events.instants, events.counters])
     process.pid = None
     return Timeline(events, process, _kind, inner_first=True).part()
@@ -53,4 +53,4 @@ def _kind(category: str | None, name: str, variant: int) -> SpanKind:
     return SpanKind.API if category == "MXNET_C_API" else SpanKind.USER
 
 
-DIALECT = Dialect("mxnet", _recognises, _convert)
+DIALECT = Dialect("mxnet", _recognises, _convert, pairs_by_position=True)

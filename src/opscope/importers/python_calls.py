@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opscope.importers.timeline import Timeline
+from opscope.importers.timeline import Timeline, row_numbers
 from opscope.kinds import Origin, SpanKind
 from opscope.tables import nesting
 from opscope.tables.dimensions import Frame, Function
@@ -44,27 +44,21 @@ class PythonCalls:
             return functions.add(function) if function else 0
 
         function = timeline.by_name(lambda name: number(name.name) if name.kind is SpanKind.PYTHON else 0)
-        # Where every span is a call, sharing the timeline's columns halves the memory.
-        if function.all():
-            calls = {"track": timeline.track, "start": timeline.start, "dur": timeline.dur}
-            parent, own = timeline.parent, timeline.own
-        else:
-            is_call = function != 0
-            calls, function = timeline.intervals(is_call), function[is_call]
-            parent, own = nesting.nest(calls["track"], calls["start"], calls["dur"])
+        rows = row_numbers(function)
+        function = function[rows]
+        parent, own = timeline.nested(rows)
         caller, recursive = nesting.of_rows(function, parent), nesting.find_recursion(parent, function)
-        calls |= {"own": own, "function": function, "caller": caller, "recursive": recursive}
-        timeline.add("calls", calls)
-        self._dimensions, self._calls, self._parent = timeline.dimensions, calls, parent
+        calls = {"own": own, "function": function, "caller": caller, "recursive": recursive}
+        timeline.add("calls", calls, spans=rows)
+        self._timeline, self._rows, self._function, self._parent = timeline, rows, function, parent
 
-    def frames_at(self, track: Array, time: Array) -> Array:
-        """The stack at each moment. A frame's line is where its function begins: traces tell no more."""
-        calls = self._calls
-        innermost = nesting.find_innermost(calls["track"], calls["start"], calls["dur"], track, time)
+    def frames_of(self, spans: Array) -> Array:
+        """The stack around each span. A frame's line is where its function begins: traces tell no more."""
+        innermost = self._timeline.nearest(self._rows, spans)
         rows = innermost[innermost != NO_ROW]
         frames = np.zeros(len(innermost), np.int32)
         if len(rows):
-            path = nesting.number_paths(self._parent, calls["function"])
+            path = nesting.number_paths(self._parent, self._function)
             paths, first, inverse = np.unique(path[rows], return_index=True, return_inverse=True)
             known: dict[int, int] = {}
             for row in rows[first].tolist():
@@ -73,14 +67,12 @@ class PythonCalls:
         return frames
 
     def _add_stack(self, row: int, path: Array, known: dict[int, int]) -> None:
-        new_rows = []
+        dimensions, new_rows = self._timeline.dimensions, []
         while row != NO_ROW and int(path[row]) not in known:
             new_rows.append(row)
             row = int(self._parent[row])
         frame = 0 if row == NO_ROW else known[int(path[row])]
         for row in reversed(new_rows):
-            function = int(self._calls["function"][row])
-            frame = self._dimensions.frames.add(
-                Frame(frame, function, self._dimensions.functions[function].line)
-            )
+            function = int(self._function[row])
+            frame = dimensions.frames.add(Frame(frame, function, dimensions.functions[function].line))
             known[int(path[row])] = frame

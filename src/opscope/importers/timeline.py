@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opscope.importers.events import Events, Rows, is_constant
+from opscope.importers.events import Events, Rows, taken
 from opscope.importers.scan import MISSING
 from opscope.kinds import MarkScope, Phase, SpanKind
 from opscope.tables import nesting
@@ -51,7 +51,7 @@ class Timeline:
         self.dimensions = Dimensions()
         self.dimensions.processes.add(process)
         self._base = base
-        self._tables: list[Batch] = []
+        self._tables: list[tuple[str, Columns, Array | None]] = []
         self._details = np.zeros(len(events.scan.args), np.int32)
         self.track_of_thread = self._add_tracks(devices or {})
 
@@ -65,8 +65,7 @@ class Timeline:
             spans["track"], spans["start"], spans["dur"], level, inner_first=inner_first
         )
         self.track, self.start, self.dur, self.name, self.args, self.number = (
-            _reordered(spans.pop(column), order)
-            for column in ("track", "start", "dur", "name", "args", "number0")
+            taken(spans.pop(column), order) for column in ("track", "start", "dur", "name", "args", "number0")
         )
         del order, level
         self.parent, self.own = nesting.nest(self.track, self.start, self.dur)
@@ -86,12 +85,20 @@ class Timeline:
 
     def outermost(self, which: Array) -> Array:
         """The numbers of the chosen spans that lie in no other chosen one."""
-        rows = np.flatnonzero(which)
+        rows = row_numbers(which)
         found: Array = rows[self.nested(rows)[0] == nesting.NO_ROW]
         return found
 
+    def nearest(self, rows: Array, inner: Array) -> Array:
+        """For each `inner` span, the place in `rows` of itself or its nearest ancestor there, or `NO_ROW`."""
+        places = np.zeros(len(self.track), np.int32)
+        places[rows] = np.arange(1, len(rows) + 1, dtype=np.int32)
+        return nesting.of_rows(nesting.inherit(self.parent, places), inner) - 1
+
     def nested(self, rows: Array) -> tuple[Array, Array]:
         """Parents and own times among these spans alone."""
+        if len(rows) == len(self.track):
+            return self.parent, self.own
         return nesting.nest(self.track[rows], self.start[rows], self.dur[rows])
 
     def intervals(self, rows: Array) -> Rows:
@@ -106,8 +113,9 @@ class Timeline:
             if detail := detail_of(self.events.args(number)):
                 self._details[number] = self.dimensions.details.add(detail)
 
-    def add(self, table: str, columns: Columns) -> None:
-        self._tables.append((table, columns))
+    def add(self, table: str, columns: Columns, *, spans: Array | None = None) -> None:
+        """With `spans`, the rows get the track and the times of those spans, when they are read."""
+        self._tables.append((table, columns, spans))
 
     def add_steps(self, rows: Array) -> None:
         steps = self.intervals(rows)
@@ -156,9 +164,12 @@ class Timeline:
                 "link": np.where(linked[name] & (number != MISSING), number, 0),
             }
             yield "spans", spans
-        for table, columns in self._tables:
-            for at in range(0, len(columns["start"]), BATCH_ROWS):
-                batch = {column: values[at : at + BATCH_ROWS] for column, values in columns.items()}
+        for table, columns, of_spans in self._tables:
+            for at in range(0, len(columns["start"] if of_spans is None else of_spans), BATCH_ROWS):
+                rows = slice(at, at + BATCH_ROWS)
+                batch = {column: values[rows] for column, values in columns.items()}
+                if of_spans is not None:
+                    batch |= self.intervals(of_spans[rows])
                 for time in batch.keys() & {"start", "freed"}:
                     batch[time] = np.minimum(batch[time], np.iinfo(np.int64).max - self._base) + self._base
                 yield table, batch
@@ -200,9 +211,9 @@ def present(numbers: Array, limit: int) -> list[int]:
     return list(np.flatnonzero(seen).tolist())
 
 
+def row_numbers(which: Array) -> Array:
+    return np.flatnonzero(which).astype(np.int32)
+
+
 def concatenated(pieces: list[Rows]) -> Rows:
     return {column: np.concatenate([piece[column] for piece in pieces]) for column in pieces[0]}
-
-
-def _reordered(column: Array, order: Array) -> Array:
-    return column if is_constant(column) else column[order]

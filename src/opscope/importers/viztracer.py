@@ -12,7 +12,7 @@ from opscope.tables.dimensions import Function, Process
 from opscope.tables.part import Part
 
 _CALL_CATEGORIES = {"FEE", "fee"}
-_NAME_FIRST = re.compile(r"(.*?) \((.*):([0-9]{1,9})\)")
+_PLACE = re.compile(r"(.*):([0-9]{1,9})\)")
 _FILE_FIRST = re.compile(r"(.*)\(([0-9]{1,9})\)\.([^()]*)")  # until version 0.11
 
 
@@ -37,8 +37,9 @@ def _kind(category: str | None, name: str, variant: int) -> SpanKind:
 
 
 def _function(name: str) -> Function:
-    if name.endswith(")") and (match := _NAME_FIRST.fullmatch(name[-2000:])):
-        return python_function(*match.groups())
+    function, _, place = name.partition(" (")
+    if match := _PLACE.fullmatch(place):
+        return python_function(function, match[1], match[2])
     if match := _FILE_FIRST.fullmatch(name):
         return python_function(match[3], match[1], match[2])
     return built_in(name)

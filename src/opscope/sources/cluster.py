@@ -27,6 +27,8 @@ class ClusterReader:
             import distributed
         except ImportError:
             raise OpscopeError("--scheduler needs Dask. Install it: pip install 'opscope[dask]'") from None
+        if not address.strip():  # Dask would start a cluster of its own
+            raise OpscopeError("the scheduler's address is empty. Pass one such as tcp://HOST:8786.")
         self._address = address
         self._unsubmitted = list(reversed(inputs))
         self._futures: dict[Input, Any] = {}

@@ -1,29 +1,28 @@
 """What `torch.profiler` writes, in every layout since its first."""
 
-import re
-
 from opscope.importers.dialect import Dialect
 from opscope.importers.events import Events, remove
-from opscope.importers.kineto import memory, spans
+from opscope.importers.kineto import memory, spans, stacks
 from opscope.importers.kineto.autograd import BackwardPass
-from opscope.importers.kineto.modules import MODULE_PREFIX, add_layers
+from opscope.importers.kineto.modules import add_layers
 from opscope.importers.kineto.phases import add_phases
-from opscope.importers.python_calls import PythonCalls, built_in, python_function
+from opscope.importers.python_calls import PythonCalls
 from opscope.importers.scan import AS_TEXT
 from opscope.importers.text import base_time, members, whole_number
 from opscope.importers.timeline import Timeline
-from opscope.tables.dimensions import Function, Process
+from opscope.tables.dimensions import Process
 from opscope.tables.part import Part
 
 _CATEGORIES = {"cpu_op", "user_annotation", "python_function", "cuda_runtime", "cpu_instant_event", "kernel"}
-_PYTHON_NAME = re.compile(r"(.*)\(([0-9]{1,9})\): (.*)")
 
 
 def _recognises(events: Events) -> bool:
     if events.categories & _CATEGORIES or {"schemaVersion", "deviceProperties"} <= events.header.keys():
         return True
     # The first layouts had no header, and `torch.autograd.profiler` has no categories either.
-    return any(name.startswith(("aten::", "PyTorch Profiler (")) for _, name in events.labels)
+    return any(
+        name.startswith(("aten::", "PyTorch Profiler (", "ProfilerStep#")) for _, name in events.labels
+    )
 
 
 def _convert(events: Events, process: Process) -> Part:
@@ -44,7 +43,8 @@ def _convert(events: Events, process: Process) -> Part:
         events, process, spans.kind_of, variant=variant, devices=devices, base=base_time(events.header)
     )
     timeline.describe(spans.detail_of)
-    calls = PythonCalls(timeline, _function)
+    calls = PythonCalls(timeline, stacks.function_of)
+    stacks.add_operator_stacks(timeline)
     backward = BackwardPass(timeline)
     model_calls = add_layers(timeline, backward)
     phases = add_phases(timeline, backward, model_calls)
@@ -63,13 +63,13 @@ def _read_header(events: Events, process: Process) -> None:
         process.host = host
 
 
-def _function(name: str) -> Function | None:
-    if name.startswith(MODULE_PREFIX):
-        return None
-    match = _PYTHON_NAME.fullmatch(name)
-    return python_function(match[3], match[1], match[2]) if match else built_in(name)
-
-
 # No event has both a correlation and a sequence number, so they share the slot that spans keep.
-_ARGS = {"correlation": 0, "Sequence number": 0, "Fwd thread id": AS_TEXT, **spans.ARGS, **memory.ARGS}
+_ARGS = {
+    "correlation": 0,
+    "Sequence number": 0,
+    "Fwd thread id": AS_TEXT,
+    **spans.ARGS,
+    **stacks.ARGS,
+    **memory.ARGS,
+}
 DIALECT = Dialect("kineto", _recognises, _convert, _ARGS)

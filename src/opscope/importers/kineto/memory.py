@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opscope.importers.events import Rows, remove, selected
+from opscope.importers.events import Rows, remove, selected, taken
 from opscope.importers.python_calls import PythonCalls
 from opscope.importers.scan import AS_TEXT, MISSING
 from opscope.importers.text import whole_number
@@ -19,36 +19,48 @@ _DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 14: "meta
 
 
 def add_allocations(timeline: Timeline, calls: PythonCalls, phases: Rows) -> None:
-    events = timeline.events
-    is_memory = events.labelled(lambda _, name: name == "[memory]")[events.instants["label"]]
-    changes = selected(events.instants, is_memory)
-    remove(events.instants, is_memory)
-    remove(changes, (changes[_BYTES] == MISSING) | (changes[_BYTES] == 0))
+    changes = _take_changes(timeline)
     if not len(changes["start"]):
         return
-    changes["track"] = timeline.track_of_thread[changes["thread"]]
-    changes["device"] = _devices(timeline, changes["args"])
-    # PyTorch 1.9 gives no address. Its size is then all that ties a free to an allocation.
-    block = np.where(changes[_ADDRESS] == MISSING, np.abs(changes[_BYTES]), changes[_ADDRESS])
-    order = np.lexsort((block, changes["device"]))
-    group = np.empty(len(order), np.int32)
-    group[order] = np.cumsum(_differs(block[order]) | _differs(changes["device"][order]))
-
     is_allocation = changes[_BYTES] > 0
-    allocations, frees = nesting.match_ends(group, changes["start"], is_allocation)
-    freed = np.full(len(group), STILL_ALIVE)
-    freed[allocations] = changes["start"][frees]
-    new = {
-        "track": changes["track"][is_allocation],
-        "start": changes["start"][is_allocation],
-        "freed": freed[is_allocation],
-        "bytes": changes[_BYTES][is_allocation],
-        "device": changes["device"][is_allocation],
-    }
-    timeline.add("allocations", new | _context(timeline, calls, phases, new["track"], new["start"]))
+    allocations, frees = nesting.match_ends(_blocks(changes), changes["start"], is_allocation)
     frees_older = ~is_allocation
     frees_older[frees] = False
     timeline.add("allocations", _older(timeline, changes, frees_older))
+
+    changes["freed"] = np.full(len(is_allocation), STILL_ALIVE)
+    changes["freed"][allocations] = changes["start"][frees]
+    changes["bytes"] = changes.pop(_BYTES)
+    del changes[_TOTAL], allocations, frees
+    remove(changes, ~is_allocation)
+    timeline.add(
+        "allocations", changes | _context(timeline, calls, phases, changes["track"], changes["start"])
+    )
+
+
+def _take_changes(timeline: Timeline) -> Rows:
+    """Moves them out of the instants, one column at a time: they can be half of all events."""
+    instants = timeline.events.instants
+    is_memory = timeline.events.labelled(lambda _, name: name == "[memory]")[instants["label"]]
+    is_change = is_memory & (instants[_BYTES] != MISSING) & (instants[_BYTES] != 0)
+    changes = {}
+    for column, values in instants.items():
+        if column in ("thread", "args", "start", _BYTES, _ADDRESS, _TOTAL):
+            changes[column] = taken(values, is_change)
+        instants[column] = taken(values, ~is_memory)
+    changes["track"] = timeline.track_of_thread[changes.pop("thread")]
+    changes["device"] = _devices(timeline, changes.pop("args"))
+    return changes
+
+
+def _blocks(changes: Rows) -> Array:
+    """Numbers the places in memory. The first layout gives no address, so there the size must do."""
+    address = changes.pop(_ADDRESS)
+    address = np.where(address == MISSING, np.abs(changes[_BYTES]), address)
+    order = np.lexsort((address, changes["device"]))
+    blocks = np.empty(len(order), np.int32)
+    blocks[order] = np.cumsum(_differs(address[order]) | _differs(changes["device"][order]), dtype=np.int32)
+    return blocks
 
 
 def _differs(values: Array) -> Array:
@@ -69,13 +81,13 @@ def _devices(timeline: Timeline, args: Array) -> Array:
 def _context(timeline: Timeline, calls: PythonCalls, phases: Rows, track: Array, time: Array) -> Rows:
     span = nesting.find_innermost(timeline.track, timeline.start, timeline.dur, track, time)
     operators = timeline.outermost(timeline.of_kind(*OPERATORS))
-    operator = nesting.find_innermost(*timeline.intervals(operators).values(), track, time)
+    operator = timeline.nearest(operators, span)
     phases = selected(phases, nesting.timeline_order(phases["track"], phases["start"], phases["dur"]))
     phase = nesting.find_innermost(phases["track"], phases["start"], phases["dur"], track, time)
     return {
         "name": nesting.of_rows(timeline.name[operators], operator),
         "layer": nesting.of_rows(timeline.layer, span),
-        "frame": calls.frames_at(track, time),
+        "frame": calls.frames_of(span),
         "phase": nesting.of_rows(phases["phase"], phase),
     }
 

@@ -35,7 +35,7 @@ def add_layers(timeline: Timeline, backward: BackwardPass) -> Array:
     kind = np.where(backward.inside[rows], LayerCall.RECOMPUTE, LayerCall.FORWARD)
     kind = np.where(is_module[rows], kind, LayerCall.BACKWARD).astype(np.int8)
     columns = {"own": timeline.nested(rows)[1], "layer": timeline.layer[rows], "kind": kind}
-    timeline.add("layer_calls", timeline.intervals(rows) | columns)
+    timeline.add("layer_calls", columns, spans=rows)
 
     timeline.layer = nesting.inherit(timeline.parent, timeline.layer)
     work, launches = find_launches(timeline)
