@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.18)
+project(opscope LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+option(OPSCOPE_WERROR "Treat warnings as errors" OFF)
+set(OPSCOPE_SANITIZER "" CACHE STRING "Build only the core's stress test, under this sanitizer")
+
+add_compile_options(-Wall -Wextra $<$<BOOL:${OPSCOPE_WERROR}>:-Werror>)
+find_package(Threads REQUIRED)
+
+file(GLOB core_sources CONFIGURE_DEPENDS core/*.cpp)
+add_library(core OBJECT ${core_sources})
+target_include_directories(core PUBLIC . ../src/opscope/probes/torch)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+if(OPSCOPE_SANITIZER)
+  target_compile_options(core PUBLIC -fsanitize=${OPSCOPE_SANITIZER} -fno-sanitize-recover=all -g -O1)
+  target_link_options(core PUBLIC -fsanitize=${OPSCOPE_SANITIZER})
+  add_executable(stress tests/stress.cpp)
+  target_link_libraries(stress PRIVATE core)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${binding_sources})
+target_link_libraries(_native PRIVATE core)
+
+target_precompile_headers(_native PRIVATE python/binding.h)
+install(TARGETS _native DESTINATION opscope)
+
+add_subdirectory(importer)

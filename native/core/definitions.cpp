@@ -1,0 +1,38 @@
+#include "core/definitions.h"
+
+namespace opscope {
+namespace {
+
+// Keeps memory flat when a program makes up a new name for every span.
+constexpr size_t kMemoryPerKind = 24 << 20;
+constexpr size_t kBookkeeping = 100;
+
+template <typename Number>
+void put(std::string& out, Number number) {
+  out.append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+}  // namespace
+
+Id Definitions::add(const Definition& definition) {
+  std::string bytes;
+  put(bytes, definition.kind);
+  for (int64_t number : definition.numbers) put(bytes, static_cast<int32_t>(number));
+  for (std::string_view text : definition.texts) put(bytes, static_cast<uint32_t>(text.size()));
+  for (std::string_view text : definition.texts) bytes += text;
+  if (const auto known = ids_.find(bytes); known != ids_.end()) return known->second;
+
+  size_t& memory = memory_[static_cast<size_t>(definition.kind)];
+  if (memory + bytes.size() + kBookkeeping > kMemoryPerKind) return 0;
+  memory += bytes.size() + kBookkeeping;
+  encoded_.push_back(bytes);
+  return ids_[encoded_.back()] = static_cast<Id>(encoded_.size());
+}
+
+std::string Definitions::encoded_after(size_t count) const {
+  std::string bytes;
+  for (size_t index = count; index < encoded_.size(); ++index) bytes += encoded_[index];
+  return bytes;
+}
+
+}  // namespace opscope

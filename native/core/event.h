@@ -1,0 +1,60 @@
+// One recorded event, as it lies in a thread's ring. docs/format.md gives each table's fields.
+#pragma once
+
+#include <cstdint>
+
+namespace opscope {
+
+using Id = uint32_t;  // of a definition; 0 is none
+
+enum Table : uint8_t {
+  kSpans = 1,
+  kLayerCalls,
+  kPhases,
+  kCalls,
+  kSamples,
+  kAllocations,
+  kHeap,
+  kCounters,
+  kMarks,
+  kTotals,
+  kTableEnd,
+};
+
+// What a sink may ask for. Mirrors `Feature` in capture/format.py.
+enum Feature : uint16_t {
+  kOperators = 1 << 0,
+  kGraphOperators = 1 << 1,
+  kUserSpans = 1 << 2,
+  kLayers = 1 << 3,
+  kMemory = 1 << 4,
+  kSteps = 1 << 5,
+  kStacks = 1 << 6,
+  kPythonCalls = 1 << 7,
+  kPythonHeap = 1 << 8,
+  kShapes = 1 << 9,
+};
+
+// These mirror kinds.py.
+enum class SpanKind { kOperator = 1, kGraphOperator = 2, kRange = 3, kUser = 4, kCollective = 9 };
+enum class LayerCall { kForward, kBackward, kForwardPiece, kRecompute };
+enum class Phase : uint8_t { kNone, kData, kForward, kBackward, kOptimizer, kCompile, kStep, kGc };
+enum class SampleState { kPython, kOperator, kNative, kWaiting };
+enum class Origin { kUser, kLibrary, kOpscope };
+
+constexpr int kFields = 6;
+
+// Tables up to kCalls begin with the same three fields, so that totals and clipping treat them alike.
+enum IntervalField { kDuration, kNested, kSubject, kSubjectKind };
+
+struct Event {
+  uint8_t table;
+  uint8_t unused;
+  uint16_t feature;  // a sink takes the event if it wants any of these
+  Id track;
+  int64_t start;
+  int64_t field[kFields];
+};
+static_assert(sizeof(Event) == 64, "an event fills one cache line");
+
+}  // namespace opscope

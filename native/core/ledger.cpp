@@ -1,0 +1,208 @@
+#include "core/ledger.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <mutex>
+
+#include "core/address_map.h"
+#include "core/recorder.h"
+
+namespace opscope::ledger {
+namespace {
+
+enum AllocationField { kLifetime, kBytes, kOperator, kLayer, kFrame, kFlags };
+constexpr int kRoleShift = 4, kEarlierShift = 8, kDeviceShift = 16;
+constexpr size_t kShards = 16;  // so that threads seldom meet
+constexpr size_t kSmallestPiece = 64 << 10, kLargestPiece = 4 << 20;
+
+class SpinLock {
+ public:
+  void lock() {
+    while (taken_.exchange(true, std::memory_order_acquire)) sched_yield();
+  }
+  void unlock() { taken_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> taken_{false};
+};
+
+struct Entry {
+  const void* address;
+  Event* slot;
+  Account* payer;
+  uint32_t meter_run;  // 0 if the meter did not count it
+};
+
+struct alignas(64) Shard {
+  SpinLock lock;
+  AddressMap<Entry> entries;
+  std::vector<Event*> free_slots;
+};
+
+struct State {
+  Shard shards[kShards];
+
+  std::mutex slab_lock;
+  std::vector<Mapping> pieces;
+  std::string path;
+  Event *unused = nullptr, *unused_end = nullptr;
+
+  SpinLock meter_lock;
+  Meter meter;
+  uint32_t meter_run = 1;
+  std::atomic<bool> metering{false};
+};
+
+State* g_state = new State;
+
+// A child neither reports its parent's tensors nor touches the parent's file.
+[[maybe_unused]] const int g_fork_hook = pthread_atfork(nullptr, nullptr, [] { g_state = new State; });
+
+Shard& shard_of(const void* address) {
+  return g_state->shards[(reinterpret_cast<uintptr_t>(address) >> 6) * 0xD6E8FEB86659FD93ull >> 60];
+}
+
+bool refill(Shard& shard) {
+  State& state = *g_state;
+  std::lock_guard lock(state.slab_lock);
+  if (state.unused == state.unused_end) {
+    // The file goes when its sink closes, and must not be made again.
+    const std::string home = recorder::mapped_file_path("tensors");
+    if (state.pieces.empty()) state.path = home;
+    const size_t size = std::min(kSmallestPiece << std::min<size_t>(state.pieces.size(), 8), kLargestPiece);
+    Mapping piece(home == state.path ? home : "", size);
+    if (!piece.data()) return false;
+    state.unused = reinterpret_cast<Event*>(piece.data());
+    state.unused_end = state.unused + size / sizeof(Event);
+    state.pieces.push_back(std::move(piece));
+  }
+  for (int count = 0; count < 64; ++count) shard.free_slots.push_back(state.unused++);
+  return true;
+}
+
+// Gives the meter's run if it counted the change.
+uint32_t count_in_meter(int64_t bytes, uint32_t allocated_in_run) {
+  State& state = *g_state;
+  std::lock_guard lock(state.meter_lock);
+  if (bytes < 0 && allocated_in_run != state.meter_run) return 0;
+  Meter& meter = state.meter;
+  meter.bytes += bytes;
+  if (state.metering.load(std::memory_order_relaxed)) {
+    meter.changes += 1;
+    meter.least = std::min(meter.least, meter.bytes);
+    meter.most = std::max(meter.most, meter.bytes);
+    meter.sum += static_cast<double>(meter.bytes);
+  }
+  return state.meter_run;
+}
+
+void retire(Shard& shard, const void* address) {
+  Entry entry;
+  if (!shard.entries.take(address, entry)) return;
+  Event event = *entry.slot;
+  event.field[kLifetime] = std::max<int64_t>(clock::now() - event.start, 0);
+  this_thread().emit(event);
+  entry.slot->table = 0;
+  shard.free_slots.push_back(entry.slot);
+  if (entry.payer) entry.payer->charge(-event.field[kBytes]);
+  if (entry.meter_run) count_in_meter(-event.field[kBytes], entry.meter_run);
+}
+
+Entry* enter(Shard& shard, const void* address, Event event) {
+  if (shard.free_slots.empty() && !refill(shard)) return nullptr;
+  Event* slot = shard.free_slots.back();
+  shard.free_slots.pop_back();
+  // The table is set last, so that a kill in between leaves the slot empty, not half filled.
+  *slot = event;
+  std::atomic_signal_fence(std::memory_order_release);
+  slot->table = kAllocations;
+  shard.entries.put(address, {address, slot, nullptr, 0});
+  return shard.entries.find(address);
+}
+
+}  // namespace
+
+void allocated(const void* address, int64_t bytes, Id device, Id frame) {
+  ThreadLog& thread = this_thread();
+  const Context& context = thread.context;
+  const int64_t flags = int64_t{device} << kDeviceShift | static_cast<int64_t>(context.phase);
+  Shard& shard = shard_of(address);
+  std::lock_guard lock(shard.lock);
+  retire(shard, address);  // of a tensor whose end went unseen
+  Entry* entry = enter(shard, address,
+                       {0,
+                        0,
+                        kMemory,
+                        thread.track,
+                        clock::now(),
+                        {-1, bytes, context.outermost_operator, context.layer, frame, flags}});
+  if (!entry) return;
+  if (thread.payer && wanted(kPythonHeap)) (entry->payer = thread.payer)->charge(bytes);
+  if (g_state->metering.load(std::memory_order_relaxed)) entry->meter_run = count_in_meter(bytes, 0);
+}
+
+void freed(const void* address) {
+  Shard& shard = shard_of(address);
+  std::lock_guard lock(shard.lock);
+  retire(shard, address);
+}
+
+void label(const void* address, int64_t bytes, Id device, int role, Id layer) {
+  const Id track = this_thread().track;
+  Shard& shard = shard_of(address);
+  std::lock_guard lock(shard.lock);
+  Entry* entry = shard.entries.find(address);
+  if (!entry) {
+    const int64_t flags = int64_t{device} << kDeviceShift | 1 << kEarlierShift;
+    entry = enter(shard, address, {0, 0, kMemory, track, clock::now(), {-1, bytes, 0, 0, 0, flags}});
+    if (!entry) return;
+  }
+  int64_t* field = entry->slot->field;
+  field[kFlags] = (field[kFlags] & ~(0xF << kRoleShift)) | role << kRoleShift;
+  if (layer) field[kLayer] = layer;
+}
+
+std::vector<Alive> alive() {
+  std::vector<Alive> found;
+  for (Shard& shard : g_state->shards) {
+    std::lock_guard lock(shard.lock);
+    shard.entries.for_each([&](Entry& entry) { found.push_back({entry.address, *entry.slot}); });
+  }
+  return found;
+}
+
+void forget_payers() {
+  for (Shard& shard : g_state->shards) {
+    std::lock_guard lock(shard.lock);
+    shard.entries.for_each([](Entry& entry) { entry.payer = nullptr; });
+  }
+}
+
+void clear() {
+  State& state = *g_state;
+  for (Shard& shard : state.shards) shard.lock.lock();
+  {
+    std::lock_guard lock(state.slab_lock);
+    state.pieces.clear();
+    state.unused = state.unused_end = nullptr;
+  }
+  for (Shard& shard : state.shards) {
+    shard.entries = {};
+    shard.free_slots = {};
+    shard.lock.unlock();
+  }
+}
+
+Meter use_meter(MeterAction action) {
+  State& state = *g_state;
+  std::lock_guard lock(state.meter_lock);
+  const Meter before = state.meter;
+  if (action == MeterAction::kRun || action == MeterAction::kPause)
+    state.metering = action == MeterAction::kRun;
+  if (action == MeterAction::kResetStatistics) state.meter = {before.bytes};
+  if (action == MeterAction::kRestart) state.meter = {}, ++state.meter_run;
+  return before;
+}
+
+}  // namespace opscope::ledger

@@ -1,0 +1,33 @@
+// The tensors that are alive. They lie in a mapped file, which shows what a killed process held; each
+// becomes one event when it is freed.
+#pragma once
+
+#include <vector>
+
+#include "core/thread_log.h"
+
+namespace opscope::ledger {
+
+void allocated(const void* address, int64_t bytes, Id device, Id frame);
+void freed(const void* address);
+
+// Says what a tensor is for. One that is not in the ledger is entered as allocated before recording.
+void label(const void* address, int64_t bytes, Id device, int role, Id layer);
+
+struct Alive {
+  const void* address;
+  Event event;
+};
+std::vector<Alive> alive();
+void forget_payers();
+void clear();
+
+// A counter of the bytes allocated while it runs and not yet freed, sampled at every change.
+struct Meter {
+  int64_t bytes = 0, changes = 0, least = INT64_MAX, most = 0;
+  double sum = 0;
+};
+enum class MeterAction { kRead, kRun, kPause, kResetStatistics, kRestart };
+Meter use_meter(MeterAction action);  // gives the reading from before the action
+
+}  // namespace opscope::ledger

@@ -1,0 +1,216 @@
+#include "core/operators.h"
+
+#include <cstring>
+#include <string>
+
+#include "core/backward_links.h"
+#include "core/hash.h"
+#include "core/ledger.h"
+#include "core/recorder.h"
+
+namespace opscope {
+namespace {
+
+enum class Sort : uint8_t { kOperator, kBackwardTask, kCollective, kGraph, kRange };
+
+struct KnownName {
+  std::string text;
+  Sort sort = Sort::kOperator;
+  Id ids[2] = {0, 0};  // outside and inside a graph; as a range only the first
+  bool as_range = false;
+};
+
+struct KnownDetail {
+  std::string json;
+  Id id = 0;
+};
+
+constexpr size_t kCacheSize = 512;
+
+}  // namespace
+
+// Direct-mapped, so that the recorder's lock is taken only for a name that this thread has not met lately.
+struct ThreadCaches {
+  KnownName* by_address[kCacheSize] = {};
+  KnownName names[2 * kCacheSize];
+  std::vector<KnownDetail> details;
+};
+
+namespace {
+
+Id (*g_current_frame)(ThreadLog&) = nullptr;
+
+bool starts_with(std::string_view text, std::string_view prefix) {
+  return text.substr(0, prefix.size()) == prefix;
+}
+
+Sort sort_of(std::string_view name, bool as_range) {
+  if (starts_with(name, "autograd::engine::evaluate_function: ")) return Sort::kBackwardTask;
+  for (const char* backend : {"gloo:", "nccl:", "mpi:", "ucc:", "xccl:"}) {
+    if (starts_with(name, backend) && !starts_with(name.substr(std::strlen(backend)), ":"))
+      return Sort::kCollective;
+  }
+  for (const char* graph : {"Torch-Compiled Region", "## Call CompiledFxGraph"}) {
+    if (starts_with(name, graph)) return Sort::kGraph;
+  }
+  return as_range ? Sort::kRange : Sort::kOperator;
+}
+
+ThreadCaches& caches_of(ThreadLog& thread) {
+  if (!thread.caches) thread.caches = new ThreadCaches;
+  return *thread.caches;
+}
+
+KnownName& find_by_text(ThreadCaches& caches, std::string_view text, bool as_range) {
+  KnownName* const pair = &caches.names[hash_bytes(text) % kCacheSize * 2];
+  for (KnownName* known : {pair, pair + 1}) {
+    if (known->text == text && known->as_range == as_range) return *known;
+  }
+  pair[1] = std::move(pair[0]);
+  return pair[0] = {std::string(text), sort_of(text, as_range), {0, 0}, as_range};
+}
+
+// An operator's name has a fixed address, but other names are temporaries, so the text is always checked.
+KnownName& find_name(ThreadLog& thread, const char* text, bool as_range) {
+  ThreadCaches& caches = caches_of(thread);
+  KnownName*& guess = caches.by_address[mix(0, reinterpret_cast<uintptr_t>(text)) % kCacheSize];
+  if (!guess || guess->as_range != as_range || std::strcmp(guess->text.c_str(), text) != 0) {
+    guess = &find_by_text(caches, text, as_range);
+  }
+  return *guess;
+}
+
+Id define(const KnownName& name, bool in_graph) {
+  if (name.sort == Sort::kCollective)
+    return recorder::define_name(SpanKind::kCollective, "collective", name.text);
+  if (name.sort == Sort::kRange || name.sort == Sort::kGraph) {
+    return recorder::define_name(SpanKind::kRange, "user_annotation", name.text);
+  }
+  return recorder::define_name(in_graph ? SpanKind::kGraphOperator : SpanKind::kOperator, "operator",
+                               name.text);
+}
+
+Id id_of(KnownName& name, bool in_graph) {
+  Id& id = name.ids[in_graph];
+  if (!id) id = define(name, in_graph);
+  return id;
+}
+
+inline OpenOperator& open_operator(ThreadLog& thread, const void* key, const char* text, Id detail) {
+  KnownName& name = find_name(thread, text, false);
+  Context inner = thread.context;
+  OpenOperator& open = thread.operators.emplace_back();
+  open.key = key;
+  open.outer = inner;
+  open.name = id_of(name, inner.in_graph);
+  open.detail = detail;
+  open.is_backward_task = name.sort == Sort::kBackwardTask;
+  open.feature = thread.muted                                  ? 0
+                 : inner.in_graph || name.sort == Sort::kGraph ? kGraphOperators
+                                                               : kOperators;
+  if (name.sort == Sort::kGraph) {
+    inner.in_graph = true;
+  } else {
+    if (!inner.depth++) inner.outermost_operator = open.name;
+  }
+  if (open.is_backward_task) inner.phase = Phase::kBackward;
+  thread.set_context(inner);
+  // The clock is read last, and first at the end, to keep our own time out of the operator's.
+  open.span = thread.spans.open(clock::now());
+  if (open.is_backward_task) open.layer_call = thread.layers.open(open.span.start);
+  return open;
+}
+
+void begin_operator(const void* key, const char* name, Id detail) {
+  open_operator(this_thread(), key, name, detail);
+}
+
+void begin_backward_node(const void* key, const char* name, Id detail, uint64_t forward_thread,
+                         int64_t node) {
+  ThreadLog& thread = this_thread();
+  OpenOperator& open = open_operator(thread, key, name, detail);
+  // A gradient's accumulation has no forward operator. It runs right after the node that feeds it.
+  if (node >= 0) thread.backward_layer = backward_links::layer_of(forward_thread, node);
+  thread.context.layer = thread.backward_layer;
+  thread.context.outermost_operator = open.name;
+  // The task around the node goes on to reduce and add up its gradients, which is that layer's work too.
+  const size_t count = thread.operators.size();
+  if (count > 1 && thread.operators[count - 2].is_backward_task) open.outer.layer = thread.backward_layer;
+}
+
+void end_operator(const void* key) {
+  const int64_t now = clock::now();
+  ThreadLog& thread = this_thread();
+  auto& operators = thread.operators;
+  size_t at = operators.size();
+  while (at && operators[at - 1].key != key) --at;
+  if (!at--) return recorder::note_overflow();  // it began on another thread without saying so
+
+  const OpenOperator& open = operators[at];
+  const Id layer = thread.context.layer;
+  const Nesting::Closed span = thread.spans.close(open.span, now);
+  if (open.feature) thread.emit(kSpans, open.feature, span, open.name, layer, open.detail, open.outer.depth);
+  if (open.is_backward_task && wanted(kLayers)) {
+    const Nesting::Closed call = thread.layers.close(open.layer_call, now);
+    thread.emit(kLayerCalls, kLayers, call, layer, static_cast<int64_t>(LayerCall::kBackward));
+  }
+  if (at + 1 == operators.size()) {
+    thread.set_context(open.outer);
+    operators.pop_back();
+  } else {
+    operators[at + 1].outer = open.outer;
+    operators.erase(operators.begin() + at);
+  }
+}
+
+void begin_range(OpscopeRange* range, const char* text, Id detail, int is_async) {
+  ThreadLog& thread = this_thread();
+  const Id name = id_of(find_name(thread, text, true), false);
+  const Context& context = thread.context;
+  const uint16_t feature = thread.muted ? 0 : kOperators | kGraphOperators | kSteps;
+  const Nesting::Open open = thread.spans.open(clock::now());
+  *range = {open.start,    open.covered,  name,    detail,   thread.track,
+            context.layer, context.depth, feature, !is_async};
+}
+
+void end_range(const OpscopeRange* range) {
+  const int64_t now = clock::now();
+  ThreadLog& thread = this_thread();
+  Nesting::Closed span{range->start, std::max<int64_t>(now - range->start, 0), 0};
+  if (range->nests && range->track == thread.track)
+    span = thread.spans.close({range->start, range->covered}, now);
+  if (!range->feature) return;
+  thread.emit(kSpans, range->feature, range->track, span.start, span.duration, span.nested, range->name,
+              range->layer, range->detail, range->depth);
+}
+
+Id define_detail(const char* text, size_t size) {
+  const std::string_view json(text, size);
+  std::vector<KnownDetail>& details = caches_of(this_thread()).details;
+  details.resize(4 * kCacheSize);
+  KnownDetail& known = details[hash_bytes(json) % details.size()];
+  if (known.json != json) known = {std::string(json), recorder::define({Defined::kDetail, {}, {json}})};
+  return known.id;
+}
+
+Id g_cpu = 0;
+
+void allocated(const void* address, size_t bytes) {
+  if (!wanted(kMemory)) return;
+  ledger::allocated(address, static_cast<int64_t>(bytes), g_cpu, g_current_frame(this_thread()));
+}
+
+}  // namespace
+
+const OpscopeProbeApi* probe_api(Id (*current_frame)(ThreadLog&)) {
+  static const OpscopeProbeApi api{
+      begin_operator, begin_backward_node, end_operator,
+      begin_range,    end_range,           define_detail,
+      allocated,      ledger::freed,       backward_links::set_source,
+  };
+  g_current_frame = current_frame;
+  g_cpu = recorder::define_name(SpanKind{}, "device", "cpu");
+  return &api;
+}
+
+}  // namespace opscope

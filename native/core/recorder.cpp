@@ -1,0 +1,300 @@
+#include "core/recorder.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <map>
+#include <mutex>
+
+#include "core/ticker.h"
+
+namespace opscope {
+
+std::atomic<uint16_t> g_features{0};
+std::atomic<uint32_t> g_generation{1};
+__thread ThreadLog* t_log = nullptr;
+
+namespace {
+
+constexpr int64_t kDrainPeriod = 100'000'000;
+
+int64_t drain_tick();
+
+// What a forked child abandons.
+struct State {
+  std::map<int, Sink> sinks;  // the first one's folder holds the mapped files
+  std::vector<ThreadLog*> logs, idle_logs;
+  std::vector<std::string> mapped_files;
+  Ticker drain{"opscope-drain", drain_tick};
+};
+
+// Never destroyed: other threads may record while the process exits.
+std::mutex& g_lock = *new std::mutex;
+Definitions& g_definitions = *new Definitions;
+State* g_state = new State;
+int g_last_sink = 0;
+uint64_t g_last_ring = 0;
+std::atomic<int64_t> g_last_pause{0};
+pthread_key_t g_thread_exit;
+
+using Lock = std::lock_guard<std::mutex>;
+
+void publish_features() {
+  uint16_t features = 0;
+  for (auto& [handle, sink] : g_state->sinks) features |= sink.features();
+  g_features.store(features, std::memory_order_relaxed);
+}
+
+void drain_ring(ThreadLog& log) {
+  if (!log.ring) return;
+  const uint64_t from = log.ring->drained.load(std::memory_order_relaxed);
+  const uint64_t to = log.ring->written.load(std::memory_order_acquire);
+  if (from == to) return;
+  for (auto& [handle, sink] : g_state->sinks) {
+    for (uint64_t at = from; at < to; ++at) sink.offer(log.ring->events[at % Ring::kCapacity]);
+    sink.flush(log.ring_number, to);
+  }
+  log.ring->drained.store(to, std::memory_order_release);
+}
+
+void drain_rings() {
+  for (ThreadLog* log : g_state->logs) drain_ring(*log);
+  publish_features();  // a sink may have failed
+}
+
+int64_t drain_tick() {
+  Lock lock(g_lock);
+  drain_rings();
+  clock::steer();
+  return kDrainPeriod;
+}
+
+std::string claim_mapped_file(const std::string& name) {
+  if (g_state->sinks.empty()) return "";
+  const Sink& home = g_state->sinks.begin()->second;
+  if (!home.may_map() || home.error()) return "";
+  return g_state->mapped_files.emplace_back(home.folder() + "/" + name);
+}
+
+// Only a ring's owner may unmap it, since the owner writes without the lock.
+void drop_ring(ThreadLog& log) {
+  log.ring = nullptr;
+  log.mapping = {};
+  log.written = log.limit = 0;
+}
+
+void replace_ring(ThreadLog& log) {
+  drain_ring(log);
+  drop_ring(log);
+  if (g_state->sinks.empty()) return;
+  log.generation = g_generation.load(std::memory_order_relaxed);
+  log.ring_number = ++g_last_ring;
+  log.mapping = Mapping(claim_mapped_file(std::to_string(log.ring_number) + ".ring"), sizeof(Ring));
+  log.ring = reinterpret_cast<Ring*>(log.mapping.data());
+  if (!log.mapping.in_file()) g_state->sinks.begin()->second.set_crash_safe(false);
+}
+
+void settle_home() {
+  g_generation.fetch_add(1, std::memory_order_relaxed);
+  if (g_state->sinks.empty()) return;
+  Sink& home = g_state->sinks.begin()->second;
+  home.set_crash_safe(home.may_map());
+}
+
+Id define_locked(const Definition& definition) {
+  const Id id = g_definitions.add(definition);
+  for (auto& [handle, sink] : g_state->sinks) {
+    sink.write_definitions(g_definitions);
+    if (!id) sink.note_overflow();
+  }
+  return id;
+}
+
+void identify_thread(ThreadLog& log) {
+  char name[16] = {};
+  pthread_getname_np(pthread_self(), name, sizeof name);
+  log.thread_id = this_thread_id();
+  log.track = define_locked({Defined::kTrack, {log.thread_id}});
+  define_locked({Defined::kThreadName, {log.thread_id, 0}, {name}});
+}
+
+// A key's destructor runs after those of `thread_local` objects, which may still free tensors.
+void retire_thread(void* argument) {
+  auto& log = *static_cast<ThreadLog*>(argument);
+  t_log = nullptr;
+  Lock lock(g_lock);
+  log.set_context({});
+  log.operators.clear();
+  log.open_phases.clear();
+  log.linked_sequence = 0;
+  log.module = nullptr;
+  log.payer = nullptr;
+  log.muted = false;
+  log.thread_id = 0;
+  if (log.generation != g_generation.load(std::memory_order_relaxed)) drain_ring(log), drop_ring(log);
+  g_state->idle_logs.push_back(&log);
+}
+
+void start_over_in_child() {
+  g_features.store(0, std::memory_order_relaxed);
+  clock::release();
+  // The mappings are shared with the parent, which goes on using them.
+  for (ThreadLog* log : g_state->logs) drop_ring(*log);
+  g_state = new State;
+  if (t_log) {
+    g_state->logs.push_back(t_log);
+    identify_thread(*t_log);
+  }
+  g_lock.unlock();
+}
+
+[[maybe_unused]] const bool g_hooks_installed = [] {
+  pthread_key_create(&g_thread_exit, retire_thread);
+  return pthread_atfork([] { g_lock.lock(); }, [] { g_lock.unlock(); }, start_over_in_child) == 0;
+}();
+
+}  // namespace
+
+ThreadLog& adopt_thread() {
+  Lock lock(g_lock);
+  if (g_state->idle_logs.empty()) {
+    t_log = g_state->logs.emplace_back(new ThreadLog);
+  } else {
+    t_log = g_state->idle_logs.back();
+    g_state->idle_logs.pop_back();
+  }
+  identify_thread(*t_log);
+  pthread_setspecific(g_thread_exit, t_log);
+  return *t_log;
+}
+
+bool ThreadLog::make_room() {
+  if (!ring || generation != g_generation.load(std::memory_order_relaxed)) {
+    Lock lock(g_lock);
+    replace_ring(*this);
+    if (!ring) return false;
+  }
+  constexpr uint64_t kStride = Ring::kCapacity / 4;
+  const uint64_t waiting = written - ring->drained.load(std::memory_order_acquire);
+  if (waiting + kStride > Ring::kCapacity) {
+    // The drain has fallen behind. Doing its work is slower than dropping events, but loses nothing.
+    Lock lock(g_lock);
+    drain_ring(*this);
+    publish_features();
+  } else if (waiting >= kStride) {
+    g_state->drain.wake();
+  }
+  limit = written + kStride;
+  return true;
+}
+
+namespace recorder {
+
+Id define(const Definition& definition) {
+  Lock lock(g_lock);
+  return define_locked(definition);
+}
+
+Id define_name(SpanKind kind, std::string_view category, std::string_view name) {
+  return define({Defined::kName, {static_cast<int64_t>(kind)}, {category, name}});
+}
+
+Id define_thread(int thread_id) { return define({Defined::kTrack, {thread_id}}); }
+
+std::string encoded_definition(Id id) {
+  Lock lock(g_lock);
+  return id && id <= g_definitions.size() ? g_definitions.encoded(id) : "";
+}
+
+int open(SinkOptions options) {
+  int handle;
+  {
+    Lock lock(g_lock);
+    drain_rings();
+    const bool first = g_state->sinks.empty();
+    handle = ++g_last_sink;
+    g_state->sinks.emplace(handle, std::move(options)).first->second.write_definitions(g_definitions);
+    if (first) {
+      settle_home();
+      clock::anchor();
+    }
+  }
+  start_draining();
+  return handle;
+}
+
+void close(int handle) {
+  {
+    Lock lock(g_lock);
+    const auto found = g_state->sinks.find(handle);
+    if (found == g_state->sinks.end()) return;
+    drain_rings();
+    found->second.close();
+    const bool was_home = found == g_state->sinks.begin();
+    g_state->sinks.erase(found);
+    publish_features();
+    if (was_home) {
+      for (const std::string& path : g_state->mapped_files) unlink(path.c_str());
+      g_state->mapped_files.clear();
+      settle_home();
+      for (ThreadLog* log : g_state->idle_logs) drop_ring(*log);
+      if (t_log) drop_ring(*t_log);
+    }
+    if (!g_state->sinks.empty()) return;
+  }
+  stop_draining();
+}
+
+bool any_open() {
+  Lock lock(g_lock);
+  return !g_state->sinks.empty();
+}
+
+void stop_draining() {
+  g_state->drain.stop();
+  Lock lock(g_lock);
+  clock::release();
+}
+
+void start_draining() {
+  // Without the thread, each ring is still drained by its owner, and the system clock keeps time.
+  if (!any_open() || !g_state->drain.start(kDrainPeriod / 5)) return;
+  Lock lock(g_lock);
+  clock::steer();
+}
+
+bool with_sink(int handle, const std::function<void(Sink&)>& use) {
+  Lock lock(g_lock);
+  const auto found = g_state->sinks.find(handle);
+  if (found == g_state->sinks.end()) return false;
+  drain_rings();
+  Sink& sink = found->second;
+  const bool was_recording = sink.features();
+  use(sink);
+  sink.flush(0, 0);
+  if (was_recording && !sink.features()) g_last_pause.store(clock::now(), std::memory_order_relaxed);
+  publish_features();
+  return true;
+}
+
+void for_each_thread(const std::function<void(ThreadLog&)>& use) {
+  Lock lock(g_lock);
+  for (ThreadLog* log : g_state->logs) {
+    if (log->thread_id) use(*log);
+  }
+}
+
+void note_overflow() {
+  Lock lock(g_lock);
+  for (auto& [handle, sink] : g_state->sinks) sink.note_overflow();
+}
+
+std::string mapped_file_path(const std::string& name) {
+  Lock lock(g_lock);
+  return claim_mapped_file(name);
+}
+
+int64_t last_pause() { return g_last_pause.load(std::memory_order_relaxed); }
+
+}  // namespace recorder
+}  // namespace opscope

@@ -1,0 +1,37 @@
+// Moves events from the threads' rings into every open sink. Nothing here is on a hot path.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "core/definitions.h"
+#include "core/sink.h"
+#include "core/thread_log.h"
+
+namespace opscope::recorder {
+
+// Numbers a definition, and has it on disk before any event can refer to it.
+Id define(const Definition& definition);
+Id define_name(SpanKind kind, std::string_view category, std::string_view name);
+Id define_thread(int thread_id);
+std::string encoded_definition(Id id);  // empty if there is none
+
+// One thread at a time may open, close, or stop and start the drain.
+int open(SinkOptions options);  // a handle to a paused sink
+void close(int sink);
+bool any_open();
+void stop_draining();
+void start_draining();
+
+// Drains the rings, then runs `use` under the lock. False if there is no such sink.
+bool with_sink(int sink, const std::function<void(Sink&)>& use);
+void for_each_thread(const std::function<void(ThreadLog&)>& use);
+void note_overflow();
+
+// Where a mapped file of this name belongs, or "" if it must stay in memory.
+std::string mapped_file_path(const std::string& name);
+
+// When any sink last paused. An interval that began after this, while none records, is of use to none.
+int64_t last_pause();
+
+}  // namespace opscope::recorder

@@ -1,0 +1,70 @@
+// One process's folder in a capture. The recorder's lock guards all of it.
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "core/codec.h"
+#include "core/definitions.h"
+#include "core/totals.h"
+
+namespace opscope {
+
+struct SinkOptions {
+  std::string folder;
+  uint64_t keep;
+  bool may_map = true;
+  bool announces_failure = true;  // a child leaves that to its parent, so that it is said once
+  int64_t not_before = 0;         // a forked child leaves what its parent began to the parent
+};
+
+class Sink {
+ public:
+  explicit Sink(SinkOptions options);
+
+  const std::string& folder() const { return options_.folder; }
+  bool may_map() const { return options_.may_map; }
+  uint16_t features() const { return error_ ? 0 : features_; }  // 0 while paused
+  int error() const { return error_; }
+  const Totals& recent_totals() const { return recent_; }
+  void reset_recent_totals() { recent_ = {}; }
+
+  void set_features(uint16_t features);
+  void set_crash_safe(bool crash_safe);
+  void note_overflow();
+  // User spans that began before now are being written as far as they have come.
+  void note_cut(int64_t now) { cut_at_ = now; }
+  int64_t cut_at() const { return cut_at_; }
+
+  void write_definitions(const Definitions& definitions);
+  void offer(const Event& event);
+  void flush(uint64_t ring, uint64_t position);
+  void discard_events();
+  void close();
+
+ private:
+  struct Segment {
+    uint64_t number, size;
+  };
+
+  void take(const Event& event);
+  void take_clipped(Event event);
+  void begin_segment();
+  void append(std::string_view chunk);
+  void write_state();
+  bool check(int error);
+  std::string path_of(const Segment& segment) const;
+
+  SinkOptions options_;
+  uint16_t features_ = 0, ever_wanted_ = 0, wanted_before_pause_ = 0;
+  int64_t resumed_at_ = 0, paused_at_ = 0, cut_at_ = 0;
+  bool crash_safe_ = false, overflowed_ = false, closed_ = false;
+  int error_ = 0;
+  size_t definitions_written_ = 0;
+  uint64_t size_ = 0;
+  std::deque<Segment> segments_{{0, 0}};
+  ChunkEncoder encoder_;
+  Totals whole_, recent_;
+};
+
+}  // namespace opscope

@@ -1,0 +1,147 @@
+// One thread's way into the recorder, and what that thread is in the middle of.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "core/account.h"
+#include "core/clock.h"
+#include "core/files.h"
+#include "core/ring.h"
+
+namespace opscope {
+
+extern std::atomic<uint16_t> g_features;    // what any sink wants now
+extern std::atomic<uint32_t> g_generation;  // changes when rings must move to another folder
+
+inline bool wanted(uint16_t features) { return g_features.load(std::memory_order_relaxed) & features; }
+
+// Self time without a stack: an interval's nested time is the self time of all that ended inside it.
+class Nesting {
+ public:
+  struct Open {
+    int64_t start, covered;
+  };
+  struct Closed {
+    int64_t start, duration, nested;
+  };
+
+  Open open(int64_t now) const { return {now, covered_}; }
+  Closed peek(const Open& open, int64_t now) const {
+    const int64_t duration = std::max<int64_t>(now - open.start, 0);
+    return {open.start, duration, std::clamp<int64_t>(covered_ - open.covered, 0, duration)};
+  }
+  Closed close(const Open& open, int64_t now) {
+    const Closed closed = peek(open, now);
+    covered_ += closed.duration - closed.nested;
+    return closed;
+  }
+
+ private:
+  int64_t covered_ = 0;
+};
+
+// What an allocation or an operator is attributed to.
+struct Context {
+  Id layer = 0;
+  Id outermost_operator = 0;
+  uint16_t depth = 0;  // of operators
+  Phase phase = Phase::kNone;
+  bool in_graph = false;
+};
+
+struct OpenOperator {
+  const void* key;
+  Nesting::Open span, layer_call;
+  Context outer;
+  Id name, detail;
+  uint16_t feature;
+  bool is_backward_task;
+};
+
+struct OpenPhase {
+  Nesting::Open interval;
+  Context outer;
+  Id name;
+  Phase phase;  // none if it only repeats the phase around it
+  bool drives_steps, recorded;
+};
+
+struct OpenCall {
+  Nesting::Open call;
+  Account *function, *outer_payer;
+};
+
+struct ThreadCaches;  // of names, in operators.cpp
+struct StackCache;    // of Python stacks, in the binding
+
+// Logs are pooled and never freed, so a pointer to one stays safe after its thread has gone.
+struct ThreadLog {
+  void emit(Table table, uint16_t feature, Id on_track, int64_t start, int64_t f0, int64_t f1 = 0,
+            int64_t f2 = 0, int64_t f3 = 0, int64_t f4 = 0, int64_t f5 = 0) {
+    if (written >= limit || generation != g_generation.load(std::memory_order_relaxed)) {
+      if (!make_room()) return;
+    }
+    ring->events[written % Ring::kCapacity] = {table, 0, feature, on_track, start, {f0, f1, f2, f3, f4, f5}};
+    // The drain read this line last time round; asking for it early hides the trip between cores.
+    __builtin_prefetch(&ring->events[(written + 2) % Ring::kCapacity], 1);
+    ring->written.store(++written, std::memory_order_release);
+  }
+
+  void emit(Table table, uint16_t feature, const Nesting::Closed& interval, int64_t f2, int64_t f3 = 0,
+            int64_t f4 = 0, int64_t f5 = 0) {
+    emit(table, feature, track, interval.start, interval.duration, interval.nested, f2, f3, f4, f5);
+  }
+
+  void emit(const Event& event) {
+    const int64_t* f = event.field;
+    emit(Table(event.table), event.feature, event.track, event.start, f[0], f[1], f[2], f[3], f[4], f[5]);
+  }
+
+  void set_context(const Context& next) {
+    context = next;
+    in_operator.store(next.depth > 0, std::memory_order_relaxed);
+  }
+
+  bool make_room();
+
+  Ring* ring = nullptr;
+  uint64_t written = 0, limit = 0;
+  uint32_t generation = 0;
+  Id track = 0;
+  Context context;
+  std::atomic<bool> in_operator{false};  // for the sampler
+  bool muted = false;                    // while opscope's own Python code runs
+  Nesting spans, layers, phases, calls;
+  std::vector<OpenOperator> operators;
+  std::vector<OpenPhase> open_phases;
+  ThreadCaches* caches = nullptr;
+  StackCache* stacks = nullptr;
+
+  uint64_t linked_sequence = 0;  // autograd nodes before this one have their layer
+  Id backward_layer = 0;         // of the latest node that had one
+  void* module = nullptr;        // the innermost one being called
+  Id module_identity = 0;
+  Phase module_phase = Phase::kNone;
+
+  std::vector<OpenCall> open_calls;
+  std::vector<uint32_t> running;  // open calls, by account
+  Account* payer = nullptr;
+
+  // The recorder's lock guards these.
+  Mapping mapping;
+  uint64_t ring_number = 0;
+  int thread_id = 0;  // 0 while the log is in the pool
+};
+
+extern __thread ThreadLog* t_log;
+ThreadLog& adopt_thread();
+
+inline ThreadLog& this_thread() {
+  ThreadLog* log = t_log;
+  return __builtin_expect(log != nullptr, 1) ? *log : adopt_thread();
+}
+
+}  // namespace opscope

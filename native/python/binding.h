@@ -1,0 +1,42 @@
+// What the files of the Python binding share. Unless a file says otherwise, the interpreter's lock guards it.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <initializer_list>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "core/recorder.h"
+
+namespace opscope::python {
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
+
+// Python's method table takes every calling convention through one pointer type.
+template <typename Function>
+PyCFunction as_method(Function function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
+// UTF-8 that keeps lone surrogates. False, with an exception set, if `text` is no str.
+bool to_utf8(PyObject* text, std::string& utf8);
+
+// Runs opscope's own Python code from inside the program, unseen by tracers and compilers and keeping any
+// exception that is under way. False if the callback raised, as it does on Ctrl-C.
+bool call_aside(PyObject* callback, std::initializer_list<PyObject*> arguments);
+
+int housekeeping_thread_id();  // safe from any thread
+void write_open_spans(int sink);
+bool add_span_type(PyObject* module);
+
+extern PyMethodDef kAsideMethods[], kDecodeMethods[], kEventMethods[], kHeapMethods[], kHousekeepingMethods[],
+    kModuleMethods[], kObjectMethods[], kPhaseMethods[], kSamplerMethods[], kSinkMethods[], kSpanMethods[],
+    kStackMethods[], kTensorMethods[], kTracerMethods[], kWatchMethods[];
+
+}  // namespace opscope::python

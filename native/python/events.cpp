@@ -1,0 +1,63 @@
+// Definitions and events that Python code writes itself.
+#include "python/binding.h"
+
+namespace opscope::python {
+namespace {
+
+PyObject* now(PyObject*, PyObject*) { return PyLong_FromLongLong(clock::now()); }
+
+PyObject* define(PyObject*, PyObject* arguments) {
+  int kind, numbers[3];
+  PyObject* objects[3];
+  if (!PyArg_ParseTuple(arguments, "iiiiUUU", &kind, &numbers[0], &numbers[1], &numbers[2], &objects[0],
+                        &objects[1], &objects[2])) {
+    return nullptr;
+  }
+  if (kind < 1 || kind >= static_cast<int>(Defined::kEnd)) return PyErr_Format(PyExc_ValueError, "bad kind");
+  std::string texts[3];
+  for (int index = 0; index < 3; ++index) {
+    if (!to_utf8(objects[index], texts[index])) return nullptr;
+  }
+  return PyLong_FromUnsignedLong(recorder::define(
+      {Defined(kind), {numbers[0], numbers[1], numbers[2]}, {texts[0], texts[1], texts[2]}}));
+}
+
+PyObject* definition(PyObject*, PyObject* arguments) {
+  Id id;
+  if (!PyArg_ParseTuple(arguments, "I", &id)) return nullptr;
+  const std::string bytes = recorder::encoded_definition(id);
+  return PyBytes_FromStringAndSize(bytes.data(), bytes.size());
+}
+
+PyObject* emit(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  int64_t values[4 + kFields] = {};
+  if (count < 4 || count > 4 + kFields) return PyErr_Format(PyExc_TypeError, "emit takes 4 to 10 integers");
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    values[index] = PyLong_AsLongLong(arguments[index]);
+    if (values[index] == -1 && PyErr_Occurred()) return nullptr;
+  }
+  const auto [table, feature, track, start, f0, f1, f2, f3, f4, f5] = values;
+  if (table < kSpans || table >= kTotals) return PyErr_Format(PyExc_ValueError, "bad table");
+  ThreadLog& thread = this_thread();
+  thread.emit(Table(table), static_cast<uint16_t>(feature), track ? static_cast<Id>(track) : thread.track,
+              start, f0, f1, f2, f3, f4, f5);
+  Py_RETURN_NONE;
+}
+
+PyObject* current_track(PyObject*, PyObject*) { return PyLong_FromUnsignedLong(this_thread().track); }
+
+PyObject* current_layer(PyObject*, PyObject*) { return PyLong_FromUnsignedLong(this_thread().context.layer); }
+
+}  // namespace
+
+PyMethodDef kEventMethods[] = {
+    {"now", now, METH_NOARGS, nullptr},
+    {"define", define, METH_VARARGS, nullptr},
+    {"definition", definition, METH_VARARGS, nullptr},
+    {"emit", as_method(emit), METH_FASTCALL, nullptr},
+    {"current_track", current_track, METH_NOARGS, nullptr},
+    {"current_layer", current_layer, METH_NOARGS, nullptr},
+    {},
+};
+
+}  // namespace opscope::python

@@ -1,0 +1,85 @@
+// Calls of a network's modules, as layers and as the forward phase.
+#include "core/backward_links.h"
+#include "python/objects.h"
+#include "python/phases.h"
+#include "python/watch.h"
+
+namespace opscope::python {
+namespace {
+
+PyObject* g_describe = nullptr;
+
+Id layer_for(KnownObject& known, const ThreadLog& thread) {
+  const Context& context = thread.context;
+  // A wrapper shares its place with the module inside it, and the two make one call.
+  if (thread.module && known.module == thread.module_identity && context.layer) return context.layer;
+  const bool in_backward = context.phase == Phase::kBackward;
+  // Checkpointing calls a module again from whichever backward node first needs its output.
+  if (in_backward && !(thread.module && thread.module_phase == Phase::kBackward) && known.layer)
+    return known.layer;
+  const Id caller = thread.module || in_backward ? context.layer : 0;
+  if (!known.layer || known.caller != caller) {
+    known.caller = caller;
+    known.layer = recorder::define({Defined::kLayer, {caller, known.module}});
+  }
+  return known.layer;
+}
+
+PyObject* call_module(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
+  ThreadLog& thread = this_thread();
+  const bool top_level = !thread.module, with_layers = wanted(kLayers);
+  if ((!top_level && !with_layers) || thread.muted || thread.context.phase == Phase::kCompile ||
+      PyVectorcall_NARGS(flags) < 1) {
+    return g_run_function(function, arguments, flags, keywords);
+  }
+  PyObject* const module = arguments[0];
+  KnownObject* known = find_object(module);
+  if (!known) {
+    if (!call_aside(g_describe, {module, top_level ? Py_None : static_cast<PyObject*>(thread.module)}))
+      return nullptr;
+    if (!(known = find_object(module))) return g_run_function(function, arguments, flags, keywords);
+  }
+
+  const Id outer_layer = thread.context.layer;
+  const Id layer = with_layers ? layer_for(*known, thread) : outer_layer;
+  const bool again = thread.context.phase == Phase::kBackward;
+  const bool recorded = with_layers && layer && (layer != outer_layer || (again && top_level));
+  if (top_level) begin_phase(thread, Phase::kForward, known->phase_name, known->drives_steps);
+  void* const outer_module = std::exchange(thread.module, module);
+  const Id outer_identity = std::exchange(thread.module_identity, known->module);
+  const Phase outer_phase = std::exchange(thread.module_phase, thread.context.phase);
+  Nesting::Open call{};
+  if (recorded) {
+    backward_links::claim_new_nodes(thread);
+    thread.context.layer = layer;
+    call = thread.layers.open(clock::now());
+  }
+
+  PyObject* result = g_run_function(function, arguments, flags, keywords);
+
+  if (recorded) {
+    const LayerCall kind = again ? LayerCall::kRecompute : LayerCall::kForward;
+    thread.emit(kLayerCalls, kLayers, thread.layers.close(call, clock::now()), layer,
+                static_cast<int64_t>(kind));
+    backward_links::claim_new_nodes(thread);
+    thread.context.layer = outer_layer;
+  }
+  thread.module = outer_module;
+  thread.module_identity = outer_identity;
+  thread.module_phase = outer_phase;
+  if (top_level && !end_phase(thread)) Py_CLEAR(result);
+  return result;
+}
+
+PyObject* watch_modules(PyObject*, PyObject* arguments) {
+  PyObject *function, *describe;
+  if (!PyArg_ParseTuple(arguments, "OO", &function, &describe)) return nullptr;
+  Py_XSETREF(g_describe, Py_NewRef(describe));
+  return divert(function, call_module) ? Py_NewRef(Py_None) : nullptr;
+}
+
+}  // namespace
+
+PyMethodDef kModuleMethods[] = {{"watch_modules", watch_modules, METH_VARARGS, nullptr}, {}};
+
+}  // namespace opscope::python

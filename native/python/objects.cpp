@@ -1,0 +1,62 @@
+#include "python/objects.h"
+
+#include <unordered_map>
+
+namespace opscope::python {
+namespace {
+
+auto& g_objects = *new std::unordered_map<PyObject*, KnownObject>;
+size_t g_next_sweep = 1024;
+
+bool refers_to(const KnownObject& known, PyObject* object) {
+  return reinterpret_cast<PyWeakReference*>(known.reference)->wr_object == object;
+}
+
+template <typename Condition>
+void forget_if(Condition condition) {
+  for (auto at = g_objects.begin(); at != g_objects.end();) {
+    if (condition(at->first, at->second)) {
+      Py_DECREF(at->second.reference);
+      at = g_objects.erase(at);
+    } else {
+      ++at;
+    }
+  }
+  g_next_sweep = 1024 + 2 * g_objects.size();
+}
+
+PyObject* name_object(PyObject*, PyObject* arguments) {
+  PyObject* object;
+  Id module, phase_name;
+  int drives_steps;
+  if (!PyArg_ParseTuple(arguments, "OIIp", &object, &module, &phase_name, &drives_steps)) return nullptr;
+  PyObject* reference = PyWeakref_NewRef(object, nullptr);
+  if (!reference) return nullptr;
+  if (g_objects.size() >= g_next_sweep) {
+    forget_if([](PyObject* address, const KnownObject& known) { return !refers_to(known, address); });
+  }
+  KnownObject& known = g_objects[object];
+  Py_XDECREF(known.reference);
+  known = {reference, module, phase_name, drives_steps != 0};
+  Py_RETURN_NONE;
+}
+
+PyObject* forget_objects(PyObject*, PyObject*) {
+  forget_if([](PyObject*, const KnownObject&) { return true; });
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+KnownObject* find_object(PyObject* object) {
+  const auto found = g_objects.find(object);
+  return found != g_objects.end() && refers_to(found->second, object) ? &found->second : nullptr;
+}
+
+PyMethodDef kObjectMethods[] = {
+    {"name_object", name_object, METH_VARARGS, nullptr},
+    {"forget_objects", forget_objects, METH_NOARGS, nullptr},
+    {},
+};
+
+}  // namespace opscope::python

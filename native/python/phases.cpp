@@ -1,0 +1,156 @@
+#include "python/phases.h"
+
+#include <unordered_map>
+
+namespace opscope::python {
+namespace {
+
+// Marked steps count above an optimizer's steps, and those above calls of a model.
+enum Rank { kNoRank, kModelRank, kOptimizerRank, kMarkedRank };
+
+// Another source of the same rank takes over once the driver has been silent for this many of its steps.
+constexpr int64_t kSilentSteps = 16;
+constexpr int64_t kShortestPauseWorthARow = 50'000;
+
+struct Steps {
+  std::unordered_map<Id, int64_t> counts;  // by the phase's name
+  Rank rank = kNoRank;
+  Id driver = 0;
+  int64_t done = 0, silence = 0, alarm = -1, last_mark = 0;
+  bool trains = false;
+};
+
+Steps& g_steps = *new Steps;
+PyObject* g_on_alarm = nullptr;
+
+bool takes_over(Rank rank, int64_t count) {
+  if (rank != g_steps.rank) return rank > g_steps.rank;
+  // Of two optimizers or models that take turns, the later one ends the step.
+  if (count == 1 && g_steps.done == 1) return true;
+  return ++g_steps.silence > kSilentSteps && count > g_steps.done;
+}
+
+bool count_step(Rank rank, Id name, int64_t count) {
+  if (name != g_steps.driver && !takes_over(rank, count)) return true;
+  const bool miscounted = rank > g_steps.rank && g_steps.done > 0;
+  g_steps.rank = rank, g_steps.driver = name, g_steps.done = count, g_steps.silence = 0;
+  if (!g_on_alarm || !(miscounted || (g_steps.alarm >= 0 && count >= g_steps.alarm))) return true;
+  const Owned done(PyLong_FromLongLong(count));
+  return done && call_aside(g_on_alarm, {done.get(), miscounted ? Py_True : Py_False});
+}
+
+PyObject* begin_phase_method(PyObject*, PyObject* arguments) {
+  int phase, in_graph, in_operator;
+  Id name;
+  if (!PyArg_ParseTuple(arguments, "iIpp", &phase, &name, &in_graph, &in_operator)) return nullptr;
+  ThreadLog& thread = this_thread();
+  begin_phase(thread, Phase(phase), name, true);
+  Context inner = thread.context;
+  inner.in_graph |= in_graph;
+  inner.depth += in_operator;
+  thread.set_context(inner);
+  Py_RETURN_NONE;
+}
+
+PyObject* end_phase_method(PyObject*, PyObject*) {
+  return end_phase(this_thread()) ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* mark_step(PyObject*, PyObject*) {
+  if (!g_steps.last_mark) Py_RETURN_NONE;
+  static const Id name = recorder::define_name(SpanKind{}, "step", "step");
+  const int64_t number = g_steps.counts[name]++;
+  const int64_t now = clock::now(), duration = std::max<int64_t>(now - g_steps.last_mark, 0);
+  if (wanted(kSteps)) {
+    this_thread().emit(kPhases, kSteps, {g_steps.last_mark, duration, 0}, name, int64_t(Phase::kStep),
+                       number);
+  }
+  const uint16_t before = g_features;
+  const bool finished = count_step(kMarkedRank, name, number + 1);
+  // The time that it takes to open a window belongs to no step.
+  g_steps.last_mark = g_features == before ? now : clock::now();
+  return finished ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* restart_steps(PyObject*, PyObject* on_alarm) {
+  g_steps = {};
+  if (on_alarm != Py_None) g_steps.last_mark = clock::now();
+  Py_XSETREF(g_on_alarm, on_alarm == Py_None ? nullptr : Py_NewRef(on_alarm));
+  Py_RETURN_NONE;
+}
+
+PyObject* set_step_alarm(PyObject*, PyObject* arguments) {
+  long long alarm;
+  if (!PyArg_ParseTuple(arguments, "L", &alarm)) return nullptr;
+  g_steps.alarm = alarm;
+  Py_RETURN_NONE;
+}
+
+PyObject* steps_done(PyObject*, PyObject*) { return PyLong_FromLongLong(g_steps.done); }
+
+PyObject* note_training(PyObject*, PyObject*) {
+  g_steps.trains = true;
+  Py_RETURN_NONE;
+}
+
+PyObject* on_collection(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  static int64_t started = 0;
+  if (count != 2 || !PyUnicode_Check(arguments[0]) || !PyDict_Check(arguments[1])) Py_RETURN_NONE;
+  const int64_t now = clock::now();
+  if (PyUnicode_CompareWithASCIIString(arguments[0], "start") == 0) {
+    started = now;
+  } else if (const int64_t start = std::exchange(started, 0);
+             start && now - start >= kShortestPauseWorthARow) {
+    PyObject* generation = PyDict_GetItemString(arguments[1], "generation");
+    const std::string label = "generation " + std::to_string(generation ? PyLong_AsLong(generation) : 0);
+    const Id name = recorder::define_name(SpanKind{}, "gc", label);
+    this_thread().emit(kPhases, kSteps, {start, now - start, 0}, name, int64_t(Phase::kGc),
+                       g_steps.counts[name]++);
+  }
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+void begin_phase(ThreadLog& thread, Phase phase, Id name, bool drives_steps) {
+  const Phase outer = thread.context.phase;
+  // What runs while compiling or loading data is part of that, whatever it looks like.
+  const bool subsumed = phase == outer || outer == Phase::kCompile || thread.muted ||
+                        (phase == Phase::kForward && outer != Phase::kNone && outer != Phase::kOptimizer);
+  if (subsumed) phase = Phase::kNone;
+  const bool recorded = phase != Phase::kNone && wanted(kSteps);
+  const Nesting::Open interval = thread.phases.open(recorded ? clock::now() : 0);
+  thread.open_phases.push_back({interval, thread.context, name, phase, drives_steps, recorded});
+  if (phase != Phase::kNone) thread.context.phase = phase;
+}
+
+bool end_phase(ThreadLog& thread) {
+  if (thread.open_phases.empty()) return true;
+  const OpenPhase open = thread.open_phases.back();
+  thread.open_phases.pop_back();
+  thread.set_context(open.outer);
+  if (open.phase == Phase::kNone) return true;
+  const int64_t number = g_steps.counts[open.name]++;
+  if (open.recorded) {
+    const Nesting::Closed interval = thread.phases.close(open.interval, clock::now());
+    thread.emit(kPhases, kSteps, interval, open.name, static_cast<int64_t>(open.phase), number);
+  }
+  if (!open.drives_steps) return true;
+  if (open.phase == Phase::kOptimizer) return count_step(kOptimizerRank, open.name, number + 1);
+  if (open.phase == Phase::kForward && !g_steps.trains) return count_step(kModelRank, open.name, number + 1);
+  return true;
+}
+
+PyMethodDef kPhaseMethods[] = {
+    {"begin_phase", begin_phase_method, METH_VARARGS, nullptr},
+    {"end_phase", end_phase_method, METH_NOARGS, nullptr},
+    {"mark_step", mark_step, METH_NOARGS, nullptr},
+    {"restart_steps", restart_steps, METH_O, nullptr},
+    {"set_step_alarm", set_step_alarm, METH_VARARGS, nullptr},
+    {"steps_done", steps_done, METH_NOARGS, nullptr},
+    {"note_training", note_training, METH_NOARGS, nullptr},
+    {"on_collection", as_method(on_collection), METH_FASTCALL, nullptr},
+    {},
+};
+
+}  // namespace opscope::python

@@ -1,0 +1,12 @@
+// The phases of a step, and the count of steps that `--steps` windows follow.
+#pragma once
+
+#include "python/binding.h"
+
+namespace opscope::python {
+
+void begin_phase(ThreadLog& thread, Phase phase, Id name, bool drives_steps);
+// False, with an exception set, if the callback for a window's edge was interrupted.
+bool end_phase(ThreadLog& thread);
+
+}  // namespace opscope::python

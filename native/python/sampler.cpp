@@ -1,0 +1,157 @@
+// Samples every thread's Python stack. It never takes the interpreter's lock: that would slow the program,
+// and samples would gather where the lock is let go instead of where the time is spent.
+#include <fcntl.h>
+
+#include <random>
+#include <unordered_map>
+
+#include "core/ticker.h"
+#include "python/interpreter.h"
+#include "python/stacks.h"
+
+namespace opscope::python {
+namespace {
+
+constexpr int64_t kMeanPeriod = 5'000'000;
+constexpr int64_t kLongestWaitingSample = 50'000'000;  // an idle thread's samples merge up to this
+constexpr int kAttempts = 5;
+constexpr size_t kMostThreads = 4096;
+
+int64_t cpu_time_of(int thread_id) {
+  timespec time;
+  // The kernel's own numbering of a thread's clock, which unlike a pthread handle is safe once it has gone.
+  if (clock_gettime(static_cast<clockid_t>(~static_cast<unsigned>(thread_id) << 3 | 6), &time) != 0)
+    return -1;
+  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
+}
+
+bool is_runnable(int thread_id) {
+  const int file =
+      open(("/proc/self/task/" + std::to_string(thread_id) + "/stat").c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return true;
+  char text[64];
+  const ssize_t size = read(file, text, sizeof text);
+  close(file);
+  const std::string_view stat(text, std::max<ssize_t>(size, 0));
+  const size_t name_end = stat.rfind(')');
+  return name_end == stat.npos || stat.substr(name_end, 3) == ") R";
+}
+
+class Sampler {
+ public:
+  bool start() {
+    memory_.refresh();
+    if (memory_.get(&kAttempts) != kAttempts) return false;  // a sandbox forbids the kernel's copy
+    if (!running_) previous_tick_ = clock::now();
+    return running_ = ticker_.start(kMeanPeriod);
+  }
+
+  void stop() {
+    ticker_.stop();
+    running_ = false;
+    for (auto& [thread_id, thread] : threads_) write_pending(thread);
+    threads_.clear();
+  }
+
+ private:
+  struct Thread {
+    Id track = 0, frame = 0;
+    SampleState state = SampleState::kWaiting;
+    int64_t cpu_time = -1, start = 0, end = 0;
+  };
+
+  int64_t tick() {
+    const int64_t now = clock::now();
+    operator_threads_.clear();
+    recorder::for_each_thread([&](ThreadLog& log) {
+      if (log.in_operator.load(std::memory_order_relaxed)) operator_threads_.push_back(log.thread_id);
+    });
+    PyThreadState* state = PyInterpreterState_ThreadHead(interpreter_);
+    for (size_t count = 0; state && count < kMostThreads; ++count) {
+      memory_.refresh();
+      PyThreadState* const next = memory_.get(&state->next);
+      if (memory_.get(&state->interp) != interpreter_) break;
+      sample(state, now);
+      state = next;
+    }
+    for (auto at = threads_.begin(); at != threads_.end();) {
+      const bool gone = at->second.end != now;
+      if (gone) write_pending(at->second);
+      at = gone ? threads_.erase(at) : std::next(at);
+    }
+    previous_tick_ = now;
+    // A fixed period could fall into step with the program's loop and see the same line every time.
+    return std::uniform_int_distribution<int64_t>(kMeanPeriod / 2, 3 * kMeanPeriod / 2)(random_);
+  }
+
+  void sample(PyThreadState* state, int64_t now) {
+    const int thread_id = interpreter::thread_id_of(memory_, state);
+    const int64_t cpu_time = thread_id > 0 ? cpu_time_of(thread_id) : -1;
+    if (cpu_time < 0 || thread_id == housekeeping_thread_id() ||
+        !interpreter::innermost_frame(memory_, state))
+      return;
+    Thread& thread = threads_[thread_id];
+    if (thread.end == now) return;
+    if (!thread.track) thread.track = recorder::define_thread(thread_id);
+
+    Id frame = thread.frame;
+    SampleState doing = thread.state;
+    // A thread that has not run is where it was.
+    if (std::exchange(thread.cpu_time, cpu_time) != cpu_time || doing != SampleState::kWaiting) {
+      const bool in_python = interpreter::holds_lock(memory_, state);
+      std::optional<Id> stack = other_stack(memory_, state);
+      for (int attempt = 1; !stack && attempt < kAttempts; ++attempt) {
+        memory_.refresh();
+        stack = other_stack(memory_, state);
+      }
+      frame = stack.value_or(0);
+      doing = in_python ? SampleState::kPython : state_outside_python(thread_id);
+    }
+    const bool merges = doing == SampleState::kWaiting && thread.state == doing && thread.frame == frame &&
+                        thread.end > thread.start && now - thread.start <= kLongestWaitingSample;
+    if (!merges) {
+      write_pending(thread);
+      thread.start = previous_tick_, thread.frame = frame, thread.state = doing;
+    }
+    thread.end = now;
+    if (doing != SampleState::kWaiting) write_pending(thread);
+  }
+
+  SampleState state_outside_python(int thread_id) const {
+    const auto& inside = operator_threads_;
+    if (std::find(inside.begin(), inside.end(), thread_id) != inside.end()) return SampleState::kOperator;
+    return is_runnable(thread_id) ? SampleState::kNative : SampleState::kWaiting;
+  }
+
+  static void write_pending(Thread& thread) {
+    if (thread.end <= thread.start) return;
+    this_thread().emit(kSamples, kStacks, thread.track, thread.start, thread.end - thread.start, thread.frame,
+                       static_cast<int64_t>(thread.state));
+    thread.start = thread.end;
+  }
+
+  PyInterpreterState* const interpreter_ = PyInterpreterState_Main();
+  Ticker ticker_{"opscope-sample", [this] { return tick(); }};
+  CheckedMemory memory_;
+  std::unordered_map<int, Thread> threads_;
+  std::vector<int> operator_threads_;
+  std::minstd_rand random_{static_cast<unsigned>(getpid())};
+  int64_t previous_tick_ = 0;
+  bool running_ = false;
+};
+
+Sampler* g_sampler = nullptr;
+[[maybe_unused]] const int g_fork_hook = pthread_atfork(nullptr, nullptr, [] { g_sampler = nullptr; });
+
+PyObject* set_sampling(PyObject*, PyObject* on) {
+  if (!g_sampler) g_sampler = new Sampler;
+  if (on == Py_True) return PyBool_FromLong(g_sampler->start());
+  g_sampler->stop();
+  Py_RETURN_TRUE;
+}
+
+}  // namespace
+
+PyMethodDef kSamplerMethods[] = {{"set_sampling", set_sampling, METH_O, nullptr}, {}};
+
+}  // namespace opscope::python

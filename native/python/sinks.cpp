@@ -1,0 +1,113 @@
+// Opening, switching and closing sinks.
+#include "core/ledger.h"
+#include "python/binding.h"
+
+namespace opscope::python {
+namespace {
+
+PyObject* open_sink(PyObject*, PyObject* arguments) {
+  PyObject* folder;
+  unsigned long long keep;
+  int may_map, announces;
+  long long not_before;
+  if (!PyArg_ParseTuple(arguments, "O&KppL", PyUnicode_FSConverter, &folder, &keep, &may_map, &announces,
+                        &not_before)) {
+    return nullptr;
+  }
+  const Owned owned(folder);
+  return PyLong_FromLong(
+      recorder::open({PyBytes_AS_STRING(folder), keep, may_map != 0, announces != 0, not_before}));
+}
+
+PyObject* set_features(PyObject*, PyObject* arguments) {
+  int sink;
+  unsigned short features;
+  if (!PyArg_ParseTuple(arguments, "iH", &sink, &features)) return nullptr;
+  recorder::with_sink(sink, [&](Sink& open) { open.set_features(features); });
+  Py_RETURN_NONE;
+}
+
+PyObject* mark_sink(PyObject*, PyObject* arguments) {
+  int sink;
+  Id name;
+  if (!PyArg_ParseTuple(arguments, "iI", &sink, &name)) return nullptr;
+  constexpr int64_t kProcessScope = 1;
+  const Event mark{kMarks, 0, kUserSpans, this_thread().track, clock::now(), {name, kProcessScope}};
+  recorder::with_sink(sink, [&](Sink& open) { open.offer(mark); });
+  Py_RETURN_NONE;
+}
+
+PyObject* features(PyObject*, PyObject*) { return PyLong_FromLong(g_features.load()); }
+
+template <void (*Action)(int)>
+PyObject* on_sink(PyObject*, PyObject* arguments) {
+  int sink;
+  if (!PyArg_ParseTuple(arguments, "i", &sink)) return nullptr;
+  Action(sink);
+  Py_RETURN_NONE;
+}
+
+void flush(int sink) {
+  recorder::with_sink(sink, [](Sink&) {});
+}
+
+void discard_events(int sink) {
+  recorder::with_sink(sink, [](Sink& open) { open.discard_events(); });
+}
+
+void close_sink(int sink) {
+  write_open_spans(sink);
+  const std::vector<ledger::Alive> alive = ledger::alive();
+  recorder::with_sink(sink, [&](Sink& open) {
+    size_t count = 0;
+    for (const ledger::Alive& tensor : alive) {
+      open.offer(tensor.event);
+      if (++count % Ring::kCapacity == 0) open.flush(0, 0);
+    }
+  });
+  recorder::close(sink);
+  if (!recorder::any_open()) ledger::clear();
+}
+
+PyObject* span_totals(PyObject*, PyObject* arguments) {
+  int sink, reset;
+  if (!PyArg_ParseTuple(arguments, "ip", &sink, &reset)) return nullptr;
+  std::vector<Event> rows;
+  recorder::with_sink(sink, [&](Sink& open) {
+    rows = open.recent_totals().rows();
+    if (reset) open.reset_recent_totals();
+  });
+  Owned list(PyList_New(0));
+  for (const Event& row : rows) {
+    if (!list || row.start >> 40 != kSpans) continue;
+    const std::string name = recorder::encoded_definition(static_cast<Id>(row.start));
+    const auto field = [&](int index) { return static_cast<long long>(row.field[index]); };
+    const Owned item(Py_BuildValue("y#LLLLL", name.data(), static_cast<Py_ssize_t>(name.size()), field(0),
+                                   field(1), field(2), field(3), field(4)));
+    if (!item || PyList_Append(list.get(), item.get()) < 0) return nullptr;
+  }
+  return list.release();
+}
+
+PyObject* set_draining(PyObject*, PyObject* on) {
+  (on == Py_True ? recorder::start_draining : recorder::stop_draining)();
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+PyMethodDef kSinkMethods[] = {
+    {"open_sink", open_sink, METH_VARARGS, nullptr},
+    {"set_features", set_features, METH_VARARGS, nullptr},
+    {"mark_sink", mark_sink, METH_VARARGS, nullptr},
+    {"features", features, METH_NOARGS, nullptr},
+    {"flush", on_sink<flush>, METH_VARARGS, nullptr},
+    {"write_open_spans", on_sink<write_open_spans>, METH_VARARGS, nullptr},
+    {"discard_events", on_sink<discard_events>, METH_VARARGS, nullptr},
+    {"close_sink", on_sink<close_sink>, METH_VARARGS, nullptr},
+    {"span_totals", span_totals, METH_VARARGS, nullptr},
+    {"set_draining", set_draining, METH_O, nullptr},
+    {},
+};
+
+}  // namespace opscope::python

@@ -1,0 +1,164 @@
+#include "python/stacks.h"
+
+#include <unordered_map>
+
+#include "core/hash.h"
+#include "python/interpreter.h"
+
+namespace opscope {
+
+struct StackCache {
+  struct Place {
+    Id function;
+    int line;
+  };
+  static constexpr size_t kLargest = 1 << 15;
+  std::unordered_map<uint64_t, Place> places;
+  std::unordered_map<uint64_t, Id> stacks;
+};
+
+namespace python {
+namespace {
+
+constexpr size_t kDeepestStack = 256;  // the innermost frames of a deeper one are kept
+constexpr Py_ssize_t kLongestText = 4096, kLongestLineTable = 4 << 20;
+
+using OriginRules = std::vector<std::pair<std::string, Origin>>;
+std::atomic<const OriginRules*> g_rules{new OriginRules};
+
+void append_utf8(std::string& out, uint32_t point) {
+  const int following = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+  constexpr uint8_t kLeads[] = {0, 0xC0, 0xE0, 0xF0};
+  out += static_cast<char>(kLeads[following] | point >> 6 * following);
+  for (int index = following; index--;) out += static_cast<char>(0x80 | (point >> 6 * index & 0x3F));
+}
+
+template <typename Memory>
+std::string read_text(Memory& memory, PyObject* object) {
+  const PyASCIIObject head = memory.get(reinterpret_cast<PyASCIIObject*>(object));
+  const size_t width = head.state.kind;
+  if (!head.state.compact || (width != 1 && width != 2 && width != 4)) return "?";
+  const size_t head_size = head.state.ascii ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject);
+  std::string raw(std::clamp<Py_ssize_t>(head.length, 0, kLongestText) * width, 0), text;
+  memory.copy(raw.data(), reinterpret_cast<char*>(object) + head_size, raw.size());
+  for (size_t at = 0; at < raw.size(); at += width) {
+    uint32_t point = 0;
+    std::memcpy(&point, &raw[at], width);
+    append_utf8(text, std::min<uint32_t>(point, 0x10FFFF));
+  }
+  return text;
+}
+
+template <typename Memory>
+StackCache::Place resolve(Memory& memory, const interpreter::Position& position) {
+  PyCodeObject* const code = position.code;
+  const std::string name = read_text(memory, memory.get(interpreter::name_field(code)));
+  const std::string file = read_text(memory, memory.get(&code->co_filename));
+  const int first_line = memory.get(&code->co_firstlineno);
+  auto* const bytes = reinterpret_cast<PyBytesObject*>(memory.get(&code->co_linetable));
+  std::string table(std::clamp<Py_ssize_t>(memory.get(&bytes->ob_base.ob_size), 0, kLongestLineTable), 0);
+  if (!memory.copy(table.data(), bytes->ob_sval, table.size())) return {};
+  return {define_function(name, file, first_line), interpreter::line_at(table, first_line, position.offset)};
+}
+
+// A dead code object's address passes to the next one, so what it points to counts as well.
+template <typename Memory>
+uint64_t identity_of(Memory& memory, const interpreter::Position& position) {
+  PyCodeObject* const code = position.code;
+  const auto word = [](const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+  const uint64_t texts = word(memory.get(&code->co_filename)) * 31 + word(memory.get(&code->co_name));
+  const uint64_t place = static_cast<uint64_t>(memory.get(&code->co_firstlineno)) << 32 ^ position.offset;
+  return mix(mix(word(code), texts << 16), place);
+}
+
+template <typename Memory>
+std::optional<Id> read_stack(Memory& memory, PyThreadState* state, ThreadLog& reader) {
+  // The chain is copied first, and at once, because it is the part that changes.
+  interpreter::Position positions[kDeepestStack];
+  size_t depth = 0, visited = 0;
+  for (auto* frame = interpreter::innermost_frame(memory, state); frame && depth < kDeepestStack;) {
+    if (++visited > 4 * kDeepestStack) return std::nullopt;
+    positions[depth] = interpreter::position_of(memory, frame);
+    frame = positions[depth].caller;
+    depth += positions[depth].code != nullptr;
+  }
+  uint64_t hash = 0;
+  for (size_t index = 0; index < depth; ++index) {
+    if (Memory::kMayTear && !interpreter::is_plausible(memory, positions[index])) return std::nullopt;
+    hash = mix(hash, identity_of(memory, positions[index]));
+  }
+  if (memory.failed()) return std::nullopt;
+  if (!depth) return 0;
+
+  if (!reader.stacks) reader.stacks = new StackCache;
+  StackCache& cache = *reader.stacks;
+  if (const auto known = cache.stacks.find(hash); known != cache.stacks.end()) return known->second;
+  if (cache.stacks.size() + cache.places.size() > StackCache::kLargest) cache = {};
+  Id frame = 0;
+  while (depth--) {
+    if (!interpreter::has_started(memory, positions[depth])) continue;
+    StackCache::Place& place = cache.places[identity_of(memory, positions[depth])];
+    if (!place.function) place = resolve(memory, positions[depth]);
+    if (memory.failed()) return std::nullopt;
+    const Id inner = recorder::define({Defined::kFrame, {frame, place.function, place.line}});
+    if (!inner) break;
+    frame = inner;
+  }
+  return cache.stacks[hash] = frame;
+}
+
+PyObject* set_origins(PyObject*, PyObject* prefixes) {
+  if (!PyDict_Check(prefixes)) return PyErr_Format(PyExc_TypeError, "expected a dict");
+  auto rules = std::make_unique<OriginRules>();
+  PyObject *prefix, *origin;
+  for (Py_ssize_t at = 0; PyDict_Next(prefixes, &at, &prefix, &origin);) {
+    if (!to_utf8(prefix, rules->emplace_back("", Origin(PyLong_AsLong(origin))).first)) return nullptr;
+  }
+  g_rules = rules.release();  // the old ones stay, for any thread that is reading them
+  Py_RETURN_NONE;
+}
+
+PyObject* origin_of_file(PyObject*, PyObject* file) {
+  std::string text;
+  return to_utf8(file, text) ? PyLong_FromLong(static_cast<long>(origin_of(text))) : nullptr;
+}
+
+PyObject* frame_variables(PyObject*, PyObject* frame) {
+  if (!PyFrame_Check(frame)) return PyErr_Format(PyExc_TypeError, "expected a frame");
+  return interpreter::variables_of(reinterpret_cast<PyFrameObject*>(frame));
+}
+
+}  // namespace
+
+Origin origin_of(std::string_view file) {
+  for (const auto& [prefix, origin] : *g_rules.load()) {
+    if (file.substr(0, prefix.size()) == prefix) return origin;
+  }
+  const bool installed =
+      file.find("/site-packages/") != file.npos || file.find("/dist-packages/") != file.npos;
+  return installed ? Origin::kLibrary : Origin::kUser;
+}
+
+Id define_function(std::string_view name, std::string_view file, int line) {
+  return recorder::define({Defined::kFunction, {line, static_cast<int64_t>(origin_of(file))}, {name, file}});
+}
+
+Id own_stack(ThreadLog& thread) {
+  PyThreadState* const state = PyGILState_GetThisThreadState();
+  OwnMemory memory;
+  return state ? read_stack(memory, state, thread).value_or(0) : 0;
+}
+
+std::optional<Id> other_stack(CheckedMemory& memory, PyThreadState* state) {
+  return read_stack(memory, state, this_thread());
+}
+
+PyMethodDef kStackMethods[] = {
+    {"set_origins", set_origins, METH_O, nullptr},
+    {"origin_of", origin_of_file, METH_O, nullptr},
+    {"frame_variables", frame_variables, METH_O, nullptr},
+    {},
+};
+
+}  // namespace python
+}  // namespace opscope

@@ -1,0 +1,19 @@
+// Python stacks as numbered frames. None of this needs the interpreter's lock.
+#pragma once
+
+#include <optional>
+
+#include "python/binding.h"
+#include "python/memory.h"
+
+namespace opscope::python {
+
+Id own_stack(ThreadLog& thread);
+
+// Another thread's stack: 0 if it runs no Python, and nothing if the stack changed while it was read.
+std::optional<Id> other_stack(CheckedMemory& memory, PyThreadState* state);
+
+Origin origin_of(std::string_view file);
+Id define_function(std::string_view name, std::string_view file, int line);
+
+}  // namespace opscope::python

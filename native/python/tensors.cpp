@@ -1,0 +1,54 @@
+// The ledger of live tensors, and the entry points for the PyTorch probe.
+#include "core/ledger.h"
+#include "core/operators.h"
+#include "python/stacks.h"
+
+namespace opscope::python {
+namespace {
+
+PyObject* probe_api_address(PyObject*, PyObject*) {
+  return PyLong_FromVoidPtr(const_cast<OpscopeProbeApi*>(probe_api(own_stack)));
+}
+
+PyObject* label_tensor(PyObject*, PyObject* arguments) {
+  unsigned long long address;
+  long long bytes;
+  Id device, layer;
+  int role;
+  if (!PyArg_ParseTuple(arguments, "KLIiI", &address, &bytes, &device, &role, &layer)) return nullptr;
+  if (address && wanted(kMemory)) ledger::label(reinterpret_cast<void*>(address), bytes, device, role, layer);
+  Py_RETURN_NONE;
+}
+
+PyObject* live_tensors(PyObject*, PyObject*) {
+  Owned list(PyList_New(0));
+  if (!list) return nullptr;
+  for (const auto& [address, event] : ledger::alive()) {
+    const Owned item(Py_BuildValue("NLLI", PyLong_FromVoidPtr(const_cast<void*>(address)),
+                                   static_cast<long long>(event.start),
+                                   static_cast<long long>(event.field[1]), static_cast<Id>(event.field[4])));
+    if (!item || PyList_Append(list.get(), item.get()) < 0) return nullptr;
+  }
+  return list.release();
+}
+
+PyObject* use_meter(PyObject*, PyObject* arguments) {
+  int action;
+  if (!PyArg_ParseTuple(arguments, "i", &action)) return nullptr;
+  const ledger::Meter meter = ledger::use_meter(ledger::MeterAction(action));
+  return Py_BuildValue("LLLLd", static_cast<long long>(meter.bytes), static_cast<long long>(meter.changes),
+                       static_cast<long long>(meter.changes ? meter.least : 0),
+                       static_cast<long long>(meter.most), meter.sum);
+}
+
+}  // namespace
+
+PyMethodDef kTensorMethods[] = {
+    {"probe_api_address", probe_api_address, METH_NOARGS, nullptr},
+    {"label_tensor", label_tensor, METH_VARARGS, nullptr},
+    {"live_tensors", live_tensors, METH_NOARGS, nullptr},
+    {"use_meter", use_meter, METH_VARARGS, nullptr},
+    {},
+};
+
+}  // namespace opscope::python

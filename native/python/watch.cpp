@@ -1,0 +1,87 @@
+#include "python/watch.h"
+
+#include <unordered_map>
+
+#include "python/objects.h"
+#include "python/phases.h"
+
+namespace opscope::python {
+
+vectorcallfunc g_run_function = nullptr;
+
+namespace {
+
+struct Watch {
+  Phase phase;
+  Id name;
+  PyObject* describe;  // or null
+};
+
+auto& g_watches = *new std::unordered_map<PyObject*, Watch>;
+
+void set_entry(PyObject* function, vectorcallfunc entry) {
+#if PY_VERSION_HEX >= 0x030C0000
+  PyFunction_SetVectorcall(reinterpret_cast<PyFunctionObject*>(function), entry);
+#else
+  reinterpret_cast<PyFunctionObject*>(function)->vectorcall = entry;
+#endif
+}
+
+PyObject* call_watched(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
+  const auto found = g_watches.find(function);
+  if (found == g_watches.end()) return g_run_function(function, arguments, flags, keywords);
+  Watch watch = found->second;
+  if (watch.describe && PyVectorcall_NARGS(flags) > 0) {
+    PyObject* const subject = arguments[0];
+    if (!find_object(subject) && !call_aside(watch.describe, {subject})) return nullptr;
+    if (const KnownObject* known = find_object(subject)) watch.name = known->phase_name;
+  }
+  if (watch.phase == Phase::kNone) return g_run_function(function, arguments, flags, keywords);
+
+  ThreadLog& thread = this_thread();
+  begin_phase(thread, watch.phase, watch.name, true);
+  PyObject* result = g_run_function(function, arguments, flags, keywords);
+  if (!end_phase(thread)) Py_CLEAR(result);
+  return result;
+}
+
+PyObject* unwatch(PyObject*, PyObject* function) {
+  if (PyFunction_Check(function) && g_run_function) set_entry(function, g_run_function);
+  if (const auto found = g_watches.find(function); found != g_watches.end()) {
+    PyObject* const describe = found->second.describe;
+    g_watches.erase(found);
+    Py_XDECREF(describe);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* watch(PyObject*, PyObject* arguments) {
+  PyObject *function, *describe;
+  int phase;
+  Id name;
+  if (!PyArg_ParseTuple(arguments, "OiIO", &function, &phase, &name, &describe)) return nullptr;
+  Py_DECREF(unwatch(nullptr, function));
+  if (!divert(function, call_watched)) return nullptr;
+  g_watches[function] = {Phase(phase), name, describe == Py_None ? nullptr : Py_NewRef(describe)};
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+bool divert(PyObject* function, vectorcallfunc entry) {
+  if (!PyFunction_Check(function)) {
+    PyErr_Format(PyExc_TypeError, "%R is not a plain Python function", function);
+    return false;
+  }
+  if (!g_run_function) g_run_function = PyVectorcall_Function(function);
+  set_entry(function, entry);
+  return true;
+}
+
+PyMethodDef kWatchMethods[] = {
+    {"watch", watch, METH_VARARGS, nullptr},
+    {"unwatch", unwatch, METH_O, nullptr},
+    {},
+};
+
+}  // namespace opscope::python
