@@ -1,6 +1,34 @@
 """opscope: where the time and the memory of a deep-learning program went."""
 
-from opscope.errors import OpscopeError
+import importlib
 
-__all__ = ["OpscopeError"]
+from opscope import _native
+from opscope.errors import OpscopeError
+from opscope.spans import span
+
+TYPE_CHECKING = False  # importing `typing` would cost more than the rest of this module
+if TYPE_CHECKING:
+    from opscope.recording import profile
+    from opscope.trace import load
+
+__all__ = ["OpscopeError", "load", "profile", "span", "step"]
 __version__ = "0.1.0"
+
+_LAZY = {"load": "opscope.trace", "profile": "opscope.recording"}
+
+
+def step() -> None:
+    """Mark the end of a step, in place of the steps that opscope finds by itself."""
+    _native.mark_step()
+
+
+def __getattr__(name: str) -> object:
+    if name == "profiler":
+        return importlib.import_module("opscope.profiler")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'opscope' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

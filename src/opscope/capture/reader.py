@@ -1,0 +1,126 @@
+"""A capture's processes, as parts."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from opscope.capture.columns import as_batch, possible
+from opscope.capture.definitions import Numbering
+from opscope.capture.format import (
+    CAPTURE_FILE,
+    DEFINITIONS_FILE,
+    PROCESS_FILE,
+    STATE_FILE,
+    VERSION,
+    read_object,
+)
+from opscope.capture.process import describe_process
+from opscope.capture.snapshot import Snapshot
+from opscope.errors import OpscopeError
+from opscope.tables.dimensions import Process
+from opscope.tables.part import Batch, Part
+
+
+def is_capture(path: Path) -> bool:
+    """True for a capture's folder, and for one process's folder taken out of it."""
+    return (path / CAPTURE_FILE).is_file() or _is_process(path)
+
+
+def _is_process(path: Path) -> bool:
+    return (path / PROCESS_FILE).is_file() and (path / STATE_FILE).is_file()
+
+
+def process_folders(capture: Path) -> list[Path]:
+    """Oldest first, so that a program comes before its children."""
+    if _is_process(capture):
+        return [capture]
+    _check_version(capture / CAPTURE_FILE)
+    folders = sorted(path.parent for path in capture.glob(f"*/{PROCESS_FILE}"))
+    if not folders:
+        raise OpscopeError(
+            f"{capture} holds no recorded process. Python must be started without -I, -E or -S, and with the "
+            "environment that `opscope run` gives it."
+        )
+    return sorted(folders, key=lambda folder: str(read_object(folder / PROCESS_FILE).get("started_ns")))
+
+
+def read_process(folder: Path) -> Part:
+    _check_version(folder / PROCESS_FILE)
+    state = read_object(folder / STATE_FILE)
+    process = describe_process(folder, state)
+    try:
+        snapshot = Snapshot(folder, state)
+        # Read last: every event in the snapshot was defined before it was written.
+        definitions = folder / DEFINITIONS_FILE
+        numbering = Numbering(definitions.read_bytes() if definitions.exists() else b"", process)
+    except OSError as error:
+        raise _unreadable(folder, error) from None
+    part = Part(numbering.dimensions)
+
+    def batches() -> Iterator[Batch]:
+        try:
+            for table, events in snapshot.events():
+                sound = possible(table, events)
+                snapshot.damaged |= sound.shape != events.shape
+                yield as_batch(table, sound, numbering)
+        except OSError as error:
+            raise _unreadable(folder, error) from None
+        gaps = _gaps(process, state, snapshot.dropped_older, snapshot.damaged or numbering.met_undefined)
+        part.complete = not gaps
+        part.warnings += [f"{process.label} {gap}" for gap in gaps]
+        _add_noted_warnings(part, process)
+
+    part.batches = batches()
+    return part
+
+
+def _gaps(process: Process, state: dict[str, Any], dropped_older: bool, damaged: bool) -> list[str]:
+    gaps = []
+    if state.get("state") == "failed":
+        code = state.get("errno")
+        cause = os.strerror(code) if isinstance(code, int) and 0 < code < 4096 else "a write failed"
+        gaps.append(f"stopped recording early ({cause}); what it did after that is missing.")
+    # Helpers, such as a pool's workers, are routinely ended by a signal or left idle.
+    elif not process.info["ended"] and not process.is_child:
+        if process.info["running"]:
+            gaps.append("is still running; this is what it has finished so far.")
+        elif state.get("crash_safe"):
+            gaps.append(
+                "did not end its recording (killed, crashed, or running on another host). All that it had finished is here."
+            )
+        else:
+            gaps.append(
+                "did not end its recording (killed, crashed, or running on another host). Its last 0.1 s and its live tensors may be missing."
+            )
+    if dropped_older:
+        gaps.append(
+            "outgrew --keep, so its oldest events are gone. Counts and totals by name, layer and traced "
+            "function cover the whole run; everything else covers the newest events."
+        )
+    if damaged:
+        gaps.append("has a cut or damaged file; the events that could be read are here.")
+    if state.get("overflowed"):
+        gaps.append("had more distinct names or stacks than the limit; the later ones are unnamed.")
+    return gaps
+
+
+def _add_noted_warnings(part: Part, process: Process) -> None:
+    for note in process.info["notes"]:
+        if note.get("note") == "warning":
+            part.warnings.append(str(note.get("text")))
+            part.complete &= not note.get("lost")
+
+
+def _check_version(path: Path) -> None:
+    version = read_object(path).get("format")
+    if isinstance(version, int) and version > VERSION:
+        raise OpscopeError(
+            f"{path.parent} has capture format {version}, and this opscope reads up to {VERSION}. Upgrade opscope."
+        )
+
+
+def _unreadable(folder: Path, error: OSError) -> OpscopeError:
+    return OpscopeError(
+        f"cannot read {error.filename or folder}: {error.strerror}. Check the capture's files."
+    )

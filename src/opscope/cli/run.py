@@ -1,0 +1,113 @@
+"""`opscope run`"""
+
+import contextlib
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opscope.errors import OpscopeError, notice
+
+
+def run(
+    program: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SCRIPT ... | -m MODULE ... | -- COMMAND ...",
+            help="What to run, with its own arguments. opscope's options come before it.",
+            show_default=False,
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="DIR",
+            help="The capture's folder. By default SCRIPT.opscope, numbered if taken.",
+        ),
+    ] = None,
+    as_module: Annotated[bool, typer.Option("-m", help="Run a module, as `python -m` does.")] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIST", help="Record only these: operators, layers, memory, steps, functions."),
+    ] = None,
+    python: Annotated[
+        bool, typer.Option("--python", help="Trace every Python call, with its memory.")
+    ] = False,
+    shapes: Annotated[
+        bool, typer.Option("--shapes", help="Record input shapes and dtypes, for FLOPs.")
+    ] = False,
+    steps: Annotated[
+        str | None,
+        typer.Option(
+            metavar="A:B", help="Record steps A to B-1 only, counted from 0. A:B:N repeats every N steps."
+        ),
+    ] = None,
+    fusion: Annotated[
+        str,
+        typer.Option(
+            metavar="keep|split", help="split turns off the engines' fusion, so each operator gets a row."
+        ),
+    ] = "keep",
+    keep: Annotated[
+        str, typer.Option(metavar="SIZE", help="Keep the newest events within this size, per process.")
+    ] = "2GB",
+    paused: Annotated[
+        bool, typer.Option("--paused", help="Record nothing until `opscope ctl DIR run`.")
+    ] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print no summary.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier capture of this name.")
+    ] = False,
+) -> None:
+    """Record a program and every Python process that it starts, then print a summary on stderr.
+
+    The program's output and exit status stay as they were.
+    """
+    from opscope.record import children, launch
+    from opscope.record.folders import create_capture
+    from opscope.record.options import parse_options
+
+    options = parse_options(only or None, python, shapes, steps, fusion, keep, paused)
+    command = launch.resolve_command(program or [], as_module)
+    capture = create_capture(output, _stem(program or [], as_module), overwrite)
+    environment = dict(os.environ)
+    outer = children.inherited() if children.VARIABLE in environment else []
+    children.hand_over(environment, [*outer, children.Handover(capture, options)])
+    if paused:
+        notice(f"paused; to record, run: opscope ctl {_shown(capture)} run")
+
+    returncode = launch.run_program(command, environment)
+    if not quiet:
+        # Whatever happens now, the exit status is the program's.
+        with contextlib.suppress(KeyboardInterrupt, OSError):
+            _summarise(capture)
+    launch.exit_as(returncode)
+
+
+def _stem(program: list[str], as_module: bool) -> str:
+    scripts = [word for word in program if word.endswith(".py")]
+    return program[0] if as_module else Path(scripts[0] if scripts else program[0]).stem or "python"
+
+
+def _shown(capture: str) -> str:
+    inside = capture.startswith(os.path.join(os.getcwd(), ""))
+    return shlex.quote(os.path.relpath(capture) if inside else capture)
+
+
+def _summarise(capture: str) -> None:
+    from opscope.cli.common import open_store
+    from opscope.report.summary import print_summary
+
+    try:
+        print_summary(open_store([Path(capture)]), sys.stderr)
+    except OpscopeError as error:
+        notice(str(error))
+        return
+    except Exception as error:
+        notice(f"could not summarise the capture ({type(error).__name__}: {error}).")
+    notice(f"the capture is {_shown(capture)}; read it with `opscope stats`, `explain` or `report`.")

@@ -1,0 +1,13 @@
+"""One probe for each source of events. A probe loads only once the program has imported its framework."""
+
+# The module that the program imports, and the probe's own module and class. "sys" is always there.
+PROBES = [
+    ("sys", "opscope.probes.python.threads", "ThreadProbe"),
+    ("sys", "opscope.probes.python.collector", "CollectorProbe"),
+    ("sys", "opscope.probes.python.sampler", "SamplerProbe"),
+    ("numpy", "opscope.probes.python.heap", "ArrayProbe"),
+    ("sys", "opscope.probes.python.heap", "HeapProbe"),
+    ("sys", "opscope.probes.python.tracer", "TracerProbe"),
+    ("torch", "opscope.probes.torch.operators", "OperatorProbe"),
+    ("torch", "opscope.probes.torch.structure", "StructureProbe"),
+]

@@ -1,0 +1,1 @@
+"""Probes of the interpreter itself: threads, the collector, stacks, calls and the heap."""

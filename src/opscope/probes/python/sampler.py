@@ -1,0 +1,18 @@
+"""Switches the native stack sampler."""
+
+from opscope import _native
+from opscope.capture.format import Feature
+from opscope.probes.base import Probe, Wanted
+from opscope.recorder import notes
+
+
+class SamplerProbe(Probe):
+    def configure(self, wanted: Wanted) -> None:
+        if not _native.set_sampling(bool(wanted.features & Feature.STACKS)):
+            notes.warn(
+                "Python stacks are not sampled, because this sandbox forbids process_vm_readv or new threads. "
+                "--python still traces calls."
+            )
+
+    def before_fork(self) -> None:
+        _native.set_sampling(False)

@@ -1,0 +1,150 @@
+"""Gives each module its model and its `named_modules()` path, the first time that it is called."""
+
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from opscope import _native
+from opscope.capture.format import Feature
+from opscope.kinds import Origin
+from opscope.probes.torch.tensors import label_module
+from opscope.recorder import events
+
+_FRAMES_SEARCHED = 40
+_COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the user's module
+
+
+class Place(NamedTuple):
+    module: "weakref.ref[Module]"
+    model: str
+    path: str
+    identity: int  # the definition of model, path and type
+    provisional: bool  # a loss or an activation met alone, whose model may yet turn up
+
+
+class Numbered:
+    """Names objects after their class: "SGD", then "SGD#2" while the first one is still alive."""
+
+    def __init__(self) -> None:
+        self._holders: dict[str, list[weakref.ref[Any]]] = {}
+
+    def name(self, subject: object, base: str) -> str:
+        holders = self._holders.setdefault(base, [])
+        free = next((index for index, holder in enumerate(holders) if holder() is None), len(holders))
+        holders[free : free + 1] = [weakref.ref(subject)]
+        return f"{base}#{free + 1}" if free else base
+
+    def alive(self) -> list[Any]:
+        subjects = [holder() for holders in self._holders.values() for holder in holders]
+        return [subject for subject in subjects if subject is not None]
+
+
+class ModuleNames:
+    def __init__(self) -> None:
+        # By id, since a module may be unhashable. No weak reference has a callback: it could run inside a
+        # compiled region.
+        self._places: dict[int, Place] = {}
+        self._next_sweep = 1024
+        self._models = Numbered()
+
+    def place_of(self, module: Module) -> Place | None:
+        place = self._places.get(id(module))
+        return place if place and place.module() is module else None
+
+    def describe(self, module: Module, caller: Module | None) -> None:
+        """Name a module that was called by `caller`, or at top level, and all the modules around it."""
+        place = None if caller is None else self.place_of(caller)
+        if place is None or caller is None:
+            self._name_model(module)
+            return
+        self._name_tree(caller, place.model, place.path)  # it may have gained children
+        if self.place_of(module) is None:
+            # Made on the fly, or kept where `named_modules()` does not look.
+            self._name_tree(module, place.model, _join(place.path, f"<{_type_name(module)}>"))
+
+    def label_tensors(self) -> None:
+        for place in list(self._places.values()):
+            if (module := place.module()) is not None:
+                label_module(module, place.identity)
+
+    def _name_model(self, module: Module) -> None:
+        if not _has_parameters(module) and not module._modules:
+            self._name(module, _type_name(module), "", provisional=True)
+            return
+        root = max(_owners(module), key=lambda owner: sum(1 for _ in owner.modules()), default=module)
+        place = self.place_of(root)
+        if place is not None:
+            self._name_tree(root, place.model, place.path)
+        elif _has_parameters(root):
+            self._name_tree(root, self._models.name(root, _type_name(_unwrapped(root))), "")
+        else:
+            self._name_tree(root, _type_name(root), "")
+
+    def _name_tree(self, root: Module, model: str, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            place = self.place_of(module)
+            if place is None or (place.provisional and module is not root):
+                self._name(module, model, ".".join(p for p in path.split(".") if p != _COMPILED_CHILD))
+
+    def _name(self, module: Module, model: str, path: str, provisional: bool = False) -> None:
+        if len(self._places) >= self._next_sweep:
+            self._places = {key: place for key, place in self._places.items() if place.module() is not None}
+            self._next_sweep = 1024 + 2 * len(self._places)
+        identity = events.define_module(model, path, _type_name(module))
+        self._places[id(module)] = Place(weakref.ref(module), model, path, identity, provisional)
+        # A call of a loss or of an image transform is no step.
+        is_model = _has_parameters(module)
+        phase_name = events.define_name("model" if is_model else "module", _join(model, path))
+        _native.name_object(module, identity, phase_name, is_model)
+        if _native.features() & Feature.MEMORY:
+            label_module(module, identity)
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def _has_parameters(module: Module) -> bool:
+    """Buffers count too: a frozen or quantized model may have nothing else."""
+    return any(len(part._parameters) or len(part._buffers) for part in module.modules())
+
+
+def _type_name(module: Module) -> str:
+    if _COMPILED_CHILD in module._modules:
+        return _type_name(module._modules[_COMPILED_CHILD])
+    return str(
+        module.original_name if type(module).__name__.endswith("ScriptModule") else type(module).__name__
+    )
+
+
+def _unwrapped(module: Module) -> Module:
+    is_wrapper = type(module).__module__.startswith("torch.nn.parallel") and "module" in module._modules
+    return module._modules["module"] if is_wrapper else module
+
+
+def _owners(module: Module) -> Iterator[Module]:
+    """The models that contain this module, for code that calls `model.encoder(x)` and never `model(x)`."""
+    candidates = {id(value): value for value in _nearby_values() if issubclass(type(value), Module)}
+    for candidate in candidates.values():
+        # One whose `__init__` is still running may have no `_modules` yet.
+        if "_modules" in vars(candidate) and any(part is module for part in candidate.modules()):
+            yield candidate
+
+
+def _nearby_values() -> Iterator[Any]:
+    frame: FrameType | None = sys._getframe()
+    for _ in range(_FRAMES_SEARCHED):
+        if frame is None:
+            return
+        origin = _native.origin_of(frame.f_code.co_filename)
+        if origin != Origin.OPSCOPE:
+            variables = _native.frame_variables(frame)
+            yield from variables.values()
+            if origin == Origin.USER:
+                yield from list(frame.f_globals.values())
+                yield from list(getattr(variables.get("self"), "__dict__", {}).values())
+        frame = frame.f_back

@@ -1,0 +1,199 @@
+// Passes PyTorch's operators and CPU allocations to the recorder. It is compiled against the user's own
+// torch on first use, so it includes as little as it can.
+#include <ATen/SequenceNumber.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/record_function.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <charconv>
+#include <cstring>
+#include <string>
+
+#include "probe_api.h"
+
+#define OPSCOPE_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+OpscopeProbeApi g_api;
+
+// Shapes
+
+constexpr size_t kMostListItems = 16;
+
+void append_number(std::string& out, int64_t number) {
+  char digits[24];
+  out.append(digits, std::to_chars(digits, digits + sizeof digits, number).ptr);
+}
+
+template <typename Items, typename Append>
+void append_list(std::string& out, const Items& items, Append append) {
+  out += '[';
+  for (const auto& item : items) {
+    append(out, item);
+    out += ',';
+  }
+  if (out.back() == ',') out.pop_back();
+  out += ']';
+}
+
+bool has_plain_sizes(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_nested() &&
+         !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
+}
+
+bool is_tensor_list(const c10::IValue& input) { return input.isTensorList() && !input.toListRef().empty(); }
+
+void append_dims(std::string& out, const c10::IValue& input) {
+  if (input.isTensor() && has_plain_sizes(input.toTensor())) {
+    append_list(out, input.toTensor().sizes(), append_number);
+  } else if (is_tensor_list(input) && input.toListRef().size() <= kMostListItems) {
+    append_list(out, input.toListRef(), append_dims);
+  } else {
+    out += "[]";
+  }
+}
+
+const char* dtype_name(c10::ScalarType type) {
+  using Type = c10::ScalarType;
+  constexpr std::pair<Type, const char*> kNames[] = {
+      {Type::Float, "float32"},
+      {Type::Long, "int64"},
+      {Type::BFloat16, "bfloat16"},
+      {Type::Half, "float16"},
+      {Type::Double, "float64"},
+      {Type::Int, "int32"},
+      {Type::Bool, "bool"},
+      {Type::Byte, "uint8"},
+      {Type::Char, "int8"},
+      {Type::Short, "int16"},
+      {Type::ComplexFloat, "complex64"},
+      {Type::ComplexDouble, "complex128"},
+  };
+  for (const auto& [known, name] : kNames) {
+    if (known == type) return name;
+  }
+  return c10::toString(type);
+}
+
+void append_type(std::string& out, const c10::IValue& input) {
+  out += '"';
+  if (input.isTensor() && input.toTensor().defined()) out += dtype_name(input.toTensor().scalar_type());
+  if (is_tensor_list(input)) out += "TensorList";
+  out += '"';
+}
+
+void append_value(std::string& out, const c10::IValue& input) {
+  if (input.isInt()) {
+    append_number(out, input.toInt());
+  } else if (input.isBool()) {
+    out += input.toBool() ? "true" : "false";
+  } else if (input.isList() && !input.isTensorList() && input.toListRef().size() <= kMostListItems) {
+    append_list(out, input.toListRef(), append_value);
+  } else {
+    out += "null";
+  }
+}
+
+uint32_t describe_inputs(const at::RecordFunction& call) {
+  const auto inputs = call.inputs();
+  if (inputs.empty()) return 0;
+  std::string json;
+  json.reserve(256);
+  append_list(json += "{\"dims\":", inputs, append_dims);
+  append_list(json += ",\"types\":", inputs, append_type);
+  // FLOPs need these. Elsewhere, such as for an index, every call would get a row of its own.
+  if (std::strstr(call.name(), "conv") || std::strstr(call.name(), "attention")) {
+    append_list(json += ",\"values\":", inputs, append_value);
+  }
+  json += '}';
+  return g_api.define_detail(json.data(), json.size());
+}
+
+// Operators
+
+struct Range : at::ObserverContext {
+  OpscopeRange state;
+};
+
+template <bool WithShapes>
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
+  const uint32_t detail = WithShapes ? describe_inputs(call) : 0;
+  if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
+    g_api.begin_backward_node(&call, call.name(), detail, call.forwardThreadId(), call.seqNr());
+  } else if (call.scope() == at::RecordScope::USER_SCOPE || call.isAsync()) {
+    auto range = std::make_unique<Range>();
+    g_api.begin_range(&range->state, call.name(), detail, call.isAsync());
+    return range;
+  } else {
+    g_api.begin_operator(&call, call.name(), detail);
+  }
+  return nullptr;
+}
+
+void on_end(const at::RecordFunction& call, at::ObserverContext* context) {
+  if (context) {
+    g_api.end_range(&static_cast<Range*>(context)->state);
+  } else {
+    g_api.end_operator(&call);
+  }
+}
+
+// Memory
+
+at::Allocator* g_inner_allocator = nullptr;
+c10::DeleterFnPtr g_inner_free = nullptr;
+
+void free_and_report(void* address) {
+  if (address) g_api.freed(address);
+  g_inner_free(address);
+}
+
+bool report_its_end(c10::DataPtr& data) {
+  return data.get() && data.get() == data.get_context() &&
+         data.compare_exchange_deleter(g_inner_free, free_and_report);
+}
+
+// Tensors keep a pointer to their allocator, so this one works for as long as the process lives.
+struct ReportingAllocator final : at::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    c10::DataPtr data = g_inner_allocator->allocate(bytes);
+    if (report_its_end(data)) g_api.allocated(data.get(), bytes);
+    return data;
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return free_and_report; }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    g_inner_allocator->copy_data(to, from, bytes);
+  }
+};
+
+}  // namespace
+
+OPSCOPE_EXPORT void opscope_connect(const OpscopeProbeApi* api) {
+  g_api = *api;
+  g_api.set_autograd_source(at::RecordFunction::currentThreadId, at::sequence_number::peek);
+}
+
+OPSCOPE_EXPORT void opscope_watch_operators(int on, int with_shapes) {
+  static at::CallbackHandle handle = 0;
+  if (handle) at::removeCallback(handle);
+  const auto start = with_shapes ? on_start<true> : on_start<false>;
+  handle = on ? at::addGlobalCallback(at::RecordFunctionCallback(start, on_end).needsInputs(with_shapes)) : 0;
+}
+
+// False if the program has an allocator of its own that ours cannot wrap.
+OPSCOPE_EXPORT int opscope_watch_memory(int on) {
+  static auto* const ours = new ReportingAllocator;
+  at::Allocator* const current = c10::GetCPUAllocator();
+  if (!g_inner_allocator && on && current->raw_deleter()) {
+    g_inner_allocator = current;
+    g_inner_free = current->raw_deleter();
+  }
+  if (current == (on ? g_inner_allocator : ours)) c10::SetCPUAllocator(on ? ours : g_inner_allocator);
+  return !on || c10::GetCPUAllocator() == ours;
+}
+
+// For a tensor from before recording, so that we learn when it is freed.
+OPSCOPE_EXPORT void opscope_follow_storage(c10::StorageImpl* storage) {
+  if (g_inner_free) report_its_end(const_cast<c10::DataPtr&>(storage->data_ptr()));
+}

@@ -1,0 +1,31 @@
+// What the PyTorch probe calls in the recorder. The two are built apart, perhaps by different compilers,
+// so only plain C types cross.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+// A range that may outlast its caller, or end on another thread.
+struct OpscopeRange {
+  int64_t start, covered;
+  uint32_t name, detail, track, layer;
+  uint16_t depth, feature;
+  uint8_t nests;
+};
+
+struct OpscopeProbeApi {
+  // `key` tells operators apart until they end. `detail` is from `define_detail`, or 0.
+  void (*begin_operator)(const void* key, const char* name, uint32_t detail);
+  // `node` is the autograd node's sequence number, or negative if it has none.
+  void (*begin_backward_node)(const void* key, const char* name, uint32_t detail, uint64_t thread,
+                              int64_t node);
+  void (*end_operator)(const void* key);
+
+  void (*begin_range)(OpscopeRange* range, const char* name, uint32_t detail, int is_async);
+  void (*end_range)(const OpscopeRange* range);
+
+  uint32_t (*define_detail)(const char* json, size_t size);
+  void (*allocated)(const void* address, size_t bytes);
+  void (*freed)(const void* address);
+  void (*set_autograd_source)(uint64_t (*thread_number)(), uint64_t (*next_node)());
+};

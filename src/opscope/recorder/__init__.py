@@ -1,0 +1,1 @@
+"""What probes write with: typed events, and notes about the process."""
