@@ -6,18 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from opscope.capture.reader import is_capture, process_folders, read_process
 from opscope.errors import OpscopeError
 from opscope.importers import read_trace
 from opscope.importers.stream import GZIP_MAGIC, BytesRead
 from opscope.tables.part import Part
-
-try:
-    from opscope.capture.reader import is_capture, process_folders, read_process
-except ModuleNotFoundError:  # until the reader exists
-
-    def is_capture(path: Path) -> bool:
-        return False
-
 
 MOST_FILES = 100_000
 _USUAL_GZIP_RATIO = 15
