@@ -42,12 +42,14 @@ def format_share(share: float) -> str:
 
 
 def format_location(file: str, line: int | None) -> str:
-    """A source line, by the shortest path that still finds it."""
+    """A source line, from the working folder or its package, or else by its folder and name."""
     if file == "~":
         return "built-in"
     file = _INSTALLED.sub("", file)
     with contextlib.suppress(OSError):
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    if os.path.isabs(file):
+        file = "/".join(file.split("/")[-2:])
     return f"{file}:{line}" if line else file
 
 

@@ -57,7 +57,7 @@ def test_many_ranks_still_fit_one_screen():
 
 def test_a_crash_shows_what_was_alive():
     text = summary(training(complete=False))
-    assert "broke off: 4.00 KiB" in text and "incomplete" in text
+    assert "last recorded moment: 4.00 KiB" in text and "incomplete" in text
 
 
 def test_a_script_without_a_framework_gets_its_functions_and_their_memory():
@@ -66,7 +66,7 @@ def test_a_script_without_a_framework_gets_its_functions_and_their_memory():
     run.add("heap", function=run.function("solve"), allocated=3 * 2**20, held=2**20, peak=2 * 2**20)
     lines = summary(run).splitlines()
     assert lines[-3] == "Memory usage by Python function"
-    assert lines[-1].split() == ["solve", "/app/train.py:1", "3.00", "MiB", "1.00", "MiB", "2.00", "MiB"]
+    assert lines[-1].split() == ["solve", "app/train.py:1", "3.00", "MiB", "1.00", "MiB", "2.00", "MiB"]
     assert not any("Layers" in line or "Step" in line for line in lines)
 
 

@@ -89,7 +89,7 @@ def layer_label(row: Row, with_model: bool) -> str:
     """The name that a person knows a layer by. A model itself has none, and goes by its class."""
     if not row["name"]:
         return str(row["model"])
-    return f"{row['model']}.{row['name']}" if with_model else str(row["name"])
+    return f"{row['model']}.{row['name']}" if with_model or row["name"].isdecimal() else str(row["name"])
 
 
 def _measure(store: Store, selection: Selection | None) -> _Figures:

@@ -133,7 +133,9 @@ def _extend(live: LiveBytes, moment: Times, level: Times) -> None:
 
 
 def _was_cut_short(store: Store, process: int) -> bool:
-    return not store.complete and not store.dimensions.processes[process].info.get("ended", False)
+    """Workers are routinely ended by a signal. One that was killed for memory ended at its peak anyway."""
+    found = store.dimensions.processes[process]
+    return not found.is_child and not found.info.get("ended", store.complete)
 
 
 def _identify(store: Store, live: LiveBytes) -> Row:

@@ -1,4 +1,4 @@
-"""Who held a device's memory at one moment: by role, layer, operator and source line."""
+"""Who held a device's memory at one moment: by role, layer, operator, source line and caller."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,9 +7,10 @@ from typing import NamedTuple
 from opscope.analysis.result import Row
 from opscope.analysis.stacks import stack_of
 from opscope.kinds import Phase, Role
+from opscope.tables.dimensions import Frame
 from opscope.tables.store import Store
 
-RANKINGS = ("role", "layer", "operator", "line")
+RANKINGS = ("role", "layer", "operator", "line", "caller")
 
 _KNOWN_ROLES: dict[int, str] = {
     Role.PARAMETER: "parameters",
@@ -69,14 +70,21 @@ def _role(role: int, phase: int, outlives_update: bool) -> str:
 
 def _owners_of(store: Store, role: str, layer: int, operator: int, frame: int) -> list[_Owner]:
     dimensions = store.dimensions
-    by_layer, by_line = _Owner("layer"), _Owner("line")
+    by_layer = _Owner("layer")
     if layer:
         by_layer = _Owner("layer", dimensions.layers[layer].name, dimensions.layers[layer].model)
-    if place := stack_of(store, frame).owner:
-        function = dimensions.functions[place.function]
-        by_line = _Owner("line", function.name, file=function.file, line=place.line)
+    stack = stack_of(store, frame)
+    by_line = _source_line(store, "line", stack.owner)
+    by_caller = _source_line(store, "caller", stack.model_caller or stack.owner)
     by_operator = _Owner("operator", dimensions.names[operator].name if operator else None)
-    return [_Owner("role", role), by_layer, by_operator, by_line]
+    return [_Owner("role", role), by_layer, by_operator, by_line, by_caller]
+
+
+def _source_line(store: Store, by: str, frame: Frame | None) -> _Owner:
+    if frame is None:
+        return _Owner(by)
+    function = store.dimensions.functions[frame.function]
+    return _Owner(by, function.name, file=function.file, line=frame.line)
 
 
 def _ranked(sizes: Counter[_Owner], tensors: Counter[_Owner]) -> list[Row]:

@@ -9,11 +9,14 @@ from opscope.kinds import Origin, SampleState
 from opscope.tables.dimensions import Frame, Function, Track
 from opscope.tables.store import Store
 
+_MODULE_CALLS = ("torch/nn/modules/module.py", "mxnet/gluon/block.py")
+
 
 class Stack(NamedTuple):
     frames: tuple[Frame, ...] = ()  # outermost first, without opscope's own and those that launched it
     user: Frame | None = None  # the innermost frame of the user's code
-    importing: bool = False  # below that frame, a library is being imported
+    model_caller: Frame | None = None  # the user's frame that called the outermost module
+    importing: bool = False  # below the user's code, a library is being imported
     ours: bool = False  # the innermost frame was opscope's
 
     @property
@@ -115,7 +118,7 @@ def _deeper(outer: Stack, frame: Frame, function: Function) -> Stack:
     if function.origin == Origin.OPSCOPE:
         return outer._replace(ours=True)
     if function.origin == Origin.USER:
-        return Stack((*outer.frames, frame), frame)
+        return Stack((*outer.frames, frame), frame, outer.model_caller)
     if function.file.endswith("multiprocessing/process.py") and function.name.endswith("_bootstrap"):
         return Stack(
             (frame,)
@@ -123,4 +126,5 @@ def _deeper(outer: Stack, frame: Frame, function: Function) -> Stack:
     if not outer.frames and function.file.endswith(("runpy.py", "<frozen runpy>")):
         return outer
     importing = outer.importing or "importlib._bootstrap" in function.file.replace("/", ".")
-    return Stack((*outer.frames, frame), outer.user, importing)
+    model_caller = outer.model_caller or (outer.user if function.file.endswith(_MODULE_CALLS) else None)
+    return Stack((*outer.frames, frame), outer.user, model_caller, importing)

@@ -121,7 +121,7 @@ def _find(store: Store, process: int) -> Steps | None:
         basis, number = "marks", phases.number[rows]
     elif (phases.phase == Phase.OPTIMIZER).any():
         basis, (rows, number) = "optimizer", _optimizer_steps(phases)
-    elif len(rows := _model_calls(phases)):
+    elif len(rows := _model_calls(store, phases)):
         basis, number = "model", phases.number[rows]
     else:
         return None
@@ -181,9 +181,10 @@ def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Ro
     return max(paced, key=lambda calls: int(phases.end[calls[0]]))
 
 
-def _model_calls(phases: Phases) -> _Rows:
-    """The calls of the model that took the most time, leaving out modules that prepare data."""
-    calls = phases.phase == Phase.FORWARD
+def _model_calls(store: Store, phases: Phases) -> _Rows:
+    """The calls of the model that took the most time, leaving out losses and modules that prepare data."""
+    no_models = [number for number, name in store.dimensions.names.items() if name.category == "module"]
+    calls = (phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models)
     for track in np.unique(phases.track[phases.phase == Phase.DATA]):
         here = phases.track == track
         calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))

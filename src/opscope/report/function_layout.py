@@ -31,17 +31,21 @@ def state_columns(rows: Sequence[Row]) -> list[Column]:
         "native_us": "Native",
         "waiting_us": "Waiting",
     }
-    return [column(key, title, optional=1) for key, title in titles.items() if any(row[key] for row in rows)]
+    return [column(key, title, optional=2) for key, title in titles.items() if any(row[key] for row in rows)]
 
 
 def _sampled_columns(result: Result, rows: Sequence[Row]) -> list[Column]:
     name = column("name", "Function", is_text=True)
-    memory = [column("allocated_bytes", optional=2), column("peak_bytes", optional=4)]
+    memory = [column("allocated_bytes", optional=3), column("peak_bytes", optional=5)]
     return [
-        *([WHERE, name] if result.view == "line" else [name, WHERE]),
+        *(
+            [WHERE, name._replace(optional=4)]
+            if result.view == "line"
+            else [name, WHERE._replace(optional=1)]
+        ),
         column("self_us"),
-        share_column("Self %", "self_us", result.extra["sampled_us"])._replace(optional=5),
-        column("total_us", optional=3 if result.view == "line" else 0),
+        share_column("Self %", "self_us", result.extra["sampled_us"])._replace(optional=6),
+        column("total_us"),
         *state_columns(rows),
         *(memory if rows[0]["allocated_bytes"] is not None else []),
     ]

@@ -7,7 +7,7 @@ from opscope.analysis.result import Row
 from opscope.units import format_bytes, format_flops, format_share, format_time, printable
 
 _GAP = "  "
-_ROOMY_TEXT = 36  # optional columns go before a name is cut shorter than this
+_ROOMY_TEXT = 28  # optional columns go before a name is cut shorter than this
 _LEAST_TEXT = 12
 
 
@@ -15,7 +15,7 @@ class Column(NamedTuple):
     title: str
     cell: Callable[[Row], str]
     is_text: bool = False  # aligned left, and cut when there is no room
-    optional: int = 0  # in a narrow terminal, the columns with the highest number go first
+    optional: int = 0  # in a narrow terminal, the columns with the highest number go first, together
 
 
 def format_value(key: str, value: Any) -> str:
@@ -73,9 +73,10 @@ def _fit(columns: Sequence[Column], widths: dict[int, int], width: int) -> None:
         rooms = [min(room, text_limit) if columns[i].is_text else room for i, room in widths.items()]
         return sum(rooms) + len(_GAP) * (len(rooms) - 1)
 
-    for index in sorted(widths, key=lambda index: -columns[index].optional):
-        if columns[index].optional and needed(_ROOMY_TEXT) > width:
-            del widths[index]
+    for optional in sorted({column.optional for column in columns} - {0}, reverse=True):
+        if needed(_ROOMY_TEXT) > width:
+            for index in [index for index in widths if columns[index].optional == optional]:
+                del widths[index]
     limit = next((limit for limit in range(width, _LEAST_TEXT, -1) if needed(limit) <= width), _LEAST_TEXT)
     for index, room in widths.items():
         if columns[index].is_text:

@@ -12,7 +12,7 @@ from opscope.units import format_location
 _BARS = "▁▂▃▄▅▆▇█"
 _CHART_WIDTH = 25
 _DEVICES_SHOWN = 16
-MOMENTS = {"peak": "at the peak", "end": "when the recording broke off"}
+MOMENTS = {"peak": "at the peak", "end": "at the last recorded moment"}
 
 
 def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
@@ -53,7 +53,7 @@ def has_several_models(rows: Sequence[Row]) -> bool:
 def owner_label(row: Row, with_model: bool) -> str:
     if row["name"] is None:
         return f"(no {row['by']})"
-    if row["by"] == "line":
+    if row["file"] is not None:
         return f"{format_location(row['file'], row['line'])} in {row['name']}"
     return layer_label(row, with_model) if row["by"] == "layer" else str(row["name"])
 

@@ -24,7 +24,7 @@ from opscope.units import format_bytes
 _ROWS = 4  # in each table, when a model's tables fill the screen
 _ROWS_WITHOUT_MODEL = 10
 _OWNERS = 4
-_OWNERS_ROOM = 68  # what is left of an 80-column line
+_OWNERS_ROOM = 67  # what is left of an 80-column line
 _LEAST_STEADY_STEPS = 3  # fewer say less about a program than its whole run does
 
 
@@ -128,9 +128,11 @@ def _memory(store: Store) -> list[Section]:
     top = devices[0]
     rows = [row for row in memory.rows if all(row[key] == top[key] for key in ("process", "pid", "device"))]
     where = top["device"] + (f" of {top['process']}" if len({d["pid"] for d in devices}) > 1 else "")
-    at_peak = _owner_lines([row for row in rows if row["moment"] == "peak"], ("role", "layer", "line"))
+    at_peak = _owner_lines(
+        [row for row in rows if row["moment"] == "peak"], ("role", "layer", "line", "caller")
+    )
     found = [Section(notes=[f"Peak tensor memory: {format_bytes(top['peak_bytes'])} on {where}", *at_peak])]
-    if at_end := _owner_lines([row for row in rows if row["moment"] == "end"], ("role", "line")):
+    if at_end := _owner_lines([row for row in rows if row["moment"] == "end"], ("role", "line", "caller")):
         found.append(Section(notes=[f"Alive {MOMENTS['end']}: {format_bytes(top['end_bytes'])}", *at_end]))
     return found
 
@@ -145,6 +147,6 @@ def _owner_lines(rows: Sequence[Row], rankings: Sequence[str]) -> list[str]:
         shown = [f"{owner_label(row, with_model)} {row['share']:.0%}" for row in owners[:_OWNERS]]
         while len(shown) > 1 and len(", ".join(shown)) > _OWNERS_ROOM:
             shown.pop()
-        if shown:
-            lines.append(f"  by {by + ':':6} {', '.join(shown)}")
+        if shown and not (by == "caller" and lines and shown[0] in lines[-1]):
+            lines.append(f"  by {by + ':':7} {', '.join(shown)}")
     return lines
