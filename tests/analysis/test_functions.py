@@ -89,7 +89,7 @@ def test_traced_calls_are_exact_with_recursion_and_dropped_calls():
     run.interval("calls", 90, 99, function=run.function("opscope.stop"))
     run.add("dropped", function=walk, count=5, dur=5000, own=5000)
     run.add("heap", start=2, function=walk, allocated=900, held=10, peak=500)
-    run.add("heap", start=1, function=walk, allocated=300, held=300, peak=300)
+    run.add("heap", start=1, function=walk, allocated=300, held=300, peak=300, track=run.thread("other"))
     keys = "count", "total_us", "self_us", "allocated_bytes", "held_bytes", "peak_bytes"
     assert figures(by_function(store_of(run)), *keys) == [
         ("walk", 7, 15, 15, 900, 10, 500),

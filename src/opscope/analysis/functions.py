@@ -63,8 +63,8 @@ def traced_functions(store: Store, selection: Selection | None = None) -> Result
         places[function, 0].update(count=count, total=max(total, own), own=own, weight=own)
     for function, allocated, held, peak in store.rows(
         f"""SELECT function, sum(allocated), sum(held), max(peak) FROM (
-            FROM {selected(store, "heap", selection)} WHERE function > 0
-            QUALIFY row_number() OVER (PARTITION BY track, function ORDER BY start DESC, allocated DESC) = 1
+            FROM {selected(store, "heap", selection)} JOIN tracks ON track = id WHERE function > 0
+            QUALIFY row_number() OVER (PARTITION BY process, function ORDER BY start DESC, allocated DESC) = 1
         ) GROUP BY function"""
     ):
         places[function, 0].update(allocated=allocated, held=held, peak=peak)

@@ -8,6 +8,7 @@ from opscope.report.terminal import Section
 from opscope.units import format_location, format_time
 
 WHERE = Column("Where", lambda row: format_location(row["file"], row["line"]), is_text=True)
+_STATES = {"python_us": "Python", "operator_us": "Ops", "native_us": "Native", "waiting_us": "Wait"}
 
 
 def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
@@ -24,24 +25,22 @@ def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
 
 
 def state_columns(rows: Sequence[Row]) -> list[Column]:
-    """What self time went to, without the states that no row spent any time in."""
-    titles = {
-        "python_us": "Python",
-        "operator_us": "Operators",
-        "native_us": "Native",
-        "waiting_us": "Waiting",
-    }
-    return [column(key, title, optional=2) for key, title in titles.items() if any(row[key] for row in rows)]
+    """Each state's share of self time, without the states that no row spent any time in."""
+
+    def share(key: str, title: str) -> Column:
+        return Column(title, lambda row: f"{row[key] / row['self_us']:.0%}" if row[key] else "", optional=1)
+
+    return [share(key, title) for key, title in _STATES.items() if any(row[key] for row in rows)]
 
 
 def _sampled_columns(result: Result, rows: Sequence[Row]) -> list[Column]:
     name = column("name", "Function", is_text=True)
-    memory = [column("allocated_bytes", optional=3), column("peak_bytes", optional=5)]
+    memory = [column("allocated_bytes", optional=3), column("peak_bytes", optional=4)]
     return [
         *(
-            [WHERE, name._replace(optional=4)]
+            [WHERE, name._replace(optional=2)]
             if result.view == "line"
-            else [name, WHERE._replace(optional=1)]
+            else [name, WHERE._replace(optional=2)]
         ),
         column("self_us"),
         share_column("Self %", "self_us", result.extra["sampled_us"])._replace(optional=6),
@@ -67,6 +66,7 @@ def _sampling_notes(result: Result, with_user_code: bool) -> list[str]:
     if not result.extra["sampled_us"]:
         return []
     notes = ["Times are estimates from sampled stacks, summed over threads and processes."]
+    notes.append("Python, Ops (operators), Native and Wait are shares of self time.")
     if with_user_code:
         notes.append("The self time and the tensors of your code include the libraries that it called.")
     left_out = {"importing libraries": result.extra["import_us"], "in idle threads": result.extra["idle_us"]}

@@ -87,7 +87,7 @@ def _layers(result: Result, rows: Sequence[Row]) -> list[Section]:
     notes = []
     if (share := result.extra["backward_attributed_share"]) is not None:
         rest = format_time(result.extra["backward_unattributed_us"])
-        notes.append(f"{format_share(share)} of backward time is in these layers, and {rest} in none.")
+        notes.append(f"{format_share(share)} of backward time belongs to a layer. The rest is {rest}.")
     if "device_us" in present:
         notes.append("Device is the time of a layer's kernels. The other times are the host's.")
     return [Section(columns=columns, rows=rows, notes=notes)]

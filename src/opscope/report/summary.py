@@ -24,6 +24,7 @@ from opscope.units import format_bytes
 _ROWS = 4  # in each table, when a model's tables fill the screen
 _ROWS_WITHOUT_MODEL = 10
 _OWNERS = 4
+_LEAST_SHARE = 0.02
 _OWNERS_ROOM = 67  # what is left of an 80-column line
 _LEAST_STEADY_STEPS = 3  # fewer say less about a program than its whole run does
 
@@ -88,18 +89,20 @@ def _operators(store: Store, selection: Selection | None, scope: str, count: int
 
 
 def _functions(store: Store, count: int) -> list[Section]:
+    sampled = sampled_functions(store, with_memory=False)
     if not store.row_counts["calls"]:
-        sampled = sampled_functions(store, with_memory=False)
         top = _users_first([row for row in sampled.rows if row["self_us"]], count)
         columns = [
             column("name", "Functions, sampled", is_text=True),
             WHERE,
-            *state_columns(top),
             column("self_us"),
-            share_column("Share", "self_us", sampled.extra["sampled_us"]),
+            *state_columns(top),
         ]
         return [Section(columns=columns, rows=top)]
     traced = traced_functions(store).rows
+    # Exact self time leaves out the libraries that a function called. The samples' order has them in.
+    order = {(row["file"], row["line"]): place for place, row in enumerate(sampled.rows) if row["self_us"]}
+    traced.sort(key=lambda row: order.get((row["file"], row["line"]), len(sampled.rows)))
     allocating = sorted(
         (row for row in traced if row["allocated_bytes"]), key=lambda row: -row["allocated_bytes"]
     )
@@ -133,7 +136,9 @@ def _memory(store: Store) -> list[Section]:
     )
     found = [Section(notes=[f"Peak tensor memory: {format_bytes(top['peak_bytes'])} on {where}", *at_peak])]
     if at_end := _owner_lines([row for row in rows if row["moment"] == "end"], ("role", "line", "caller")):
-        found.append(Section(notes=[f"Alive {MOMENTS['end']}: {format_bytes(top['end_bytes'])}", *at_end]))
+        is_news = top["end_bytes"] < top["peak_bytes"] * (1 - _LEAST_SHARE)
+        alive = f"Alive {MOMENTS['end']}: {format_bytes(top['end_bytes'])}"
+        found.append(Section(notes=[alive, *at_end] if is_news else [f"{alive}, as at the peak"]))
     return found
 
 
@@ -142,7 +147,9 @@ def _owner_lines(rows: Sequence[Row], rankings: Sequence[str]) -> list[str]:
     lines = []
     for by in rankings:
         owners = [
-            row for row in rows if row["by"] == by and row["name"] is not None and row["share"] >= 0.005
+            row
+            for row in rows
+            if row["by"] == by and row["name"] is not None and row["share"] >= _LEAST_SHARE
         ]
         shown = [f"{owner_label(row, with_model)} {row['share']:.0%}" for row in owners[:_OWNERS]]
         while len(shown) > 1 and len(", ".join(shown)) > _OWNERS_ROOM:
