@@ -67,14 +67,14 @@ def test_process_groups_are_matched_apart_and_chain_the_clocks():
 
 
 def test_captures_of_one_host_keep_their_shared_clock():
-    here = {"host": "node", "info": {"command": ["train.py"]}}
+    here = {"host": "node", "info": {"format": "opscope"}}
     result = by_rank(store_of(rank_of(0, wait=700, **here), rank_of(1, skew=30, **here)))
     assert column(result, "clock_offset_us") == [0, 0]
     assert column(result, "wait_us") == [12 * 730, 0]
 
 
 def test_two_machines_of_one_name_are_still_aligned():
-    here = {"host": "localhost", "info": {"command": ["train.py"]}}
+    here = {"host": "localhost", "info": {"format": "opscope"}}
     result = by_rank(store_of(rank_of(0, wait=700, **here), rank_of(1, skew=5000, **here)))
     assert column(result, "clock_offset_us") == [0, -5000]
 

@@ -40,6 +40,7 @@ def _rank(rank, skew):
         job.phase(Phase.FORWARD, t, t + 400, "Net", step)
         job.layer_call(layer, t + 5, t + 300)
         job.layer_call(layer, t + 500, t + 600, LayerCall.BACKWARD)
+        job.layer_call(0, t + 600, t + 650, LayerCall.BACKWARD)
         job.span("aten::mm", t + 10.001, t + 200, own=188.999, layer=layer, detail={"dims": [[2, 3]]})
         job.span("launch", t + 20, t + 21, SpanKind.API, "cuda_runtime", link=step + 1)
         job.span("gemm", t + 1100, t + 1200, SpanKind.KERNEL, "kernel", track=stream, link=step + 1)

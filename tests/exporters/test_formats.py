@@ -31,6 +31,14 @@ def test_a_caller_that_began_before_the_recording_has_its_callees_time(tmp_path)
     assert pstats.Stats(str(tmp_path / "calls.prof")).stats[MAIN] == (0, 0, 0, 0.001, {})
 
 
+def test_the_profilers_own_functions_are_left_out(tmp_path):
+    job = Recording()
+    job.interval("calls", 0, 1001, function=job.function("opscope.launch"))
+    job.interval("calls", 1, 1001, function=job.function("main"), caller=job.function("opscope.launch"))
+    export(store_of(job), tmp_path / "calls.prof")
+    assert pstats.Stats(str(tmp_path / "calls.prof")).stats == {MAIN: (1, 1, 0.001, 0.001, {})}
+
+
 def test_sampled_stacks_are_marked_and_open_in_snakeviz(tmp_path):
     snakeviz = pytest.importorskip("snakeviz.stats")
     job = Recording()

@@ -63,7 +63,7 @@ def _clock(process: Process) -> str:
 
     Other tools count from a base of their own in each file.
     """
-    is_capture = process.host and "command" in process.info
+    is_capture = process.host and process.info.get("format") == "opscope"
     return f"host {process.host}" if is_capture else f"rank {process.rank}"
 
 

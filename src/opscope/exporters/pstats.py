@@ -8,6 +8,7 @@ from typing import BinaryIO, NamedTuple
 from opscope.analysis.stacks import stack_of
 from opscope.errors import OpscopeError, notice
 from opscope.exporters.extract import Extract
+from opscope.kinds import Origin
 from opscope.units import printable
 
 _Key = tuple[str, int, str]
@@ -75,7 +76,11 @@ def _traced(extract: Extract) -> Iterator[_Calls]:
                   FROM {extract.table("dropped")})
             WHERE function != 0 GROUP BY ALL ORDER BY ALL"""
     )
-    return map(_Calls._make, rows)
+    functions = extract.store.dimensions.functions
+    ours = {number for number, function in functions.items() if function.origin == Origin.OPSCOPE}
+    for row in map(_Calls._make, rows):
+        if row.function not in ours:
+            yield row._replace(caller=_NO_CALLER) if row.caller in ours else row
 
 
 def _sampled(extract: Extract) -> Iterator[_Calls]:

@@ -238,7 +238,9 @@ class Timeline:
         return Label("layer", self._layer_name(layer) + suffix.get(LayerCall(kind), ""), args)
 
     def _layer_name(self, layer: int) -> str:
-        return (self._dimensions.layers[layer].name or self._dimensions.layers[layer].model) if layer else ""
+        if not layer:
+            return "outside any layer"
+        return self._dimensions.layers[layer].name or self._dimensions.layers[layer].model
 
     def _function_label(self, function: int, category: str) -> Label:
         if not function:

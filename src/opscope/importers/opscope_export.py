@@ -33,15 +33,7 @@ _REFERENCES = {
 }
 _VOCABULARIES = {"kind": LayerCall, "phase": Phase, "state": SampleState, "role": Role, "scope": MarkScope}
 _NEVER_NEGATIVE = ("dur", "own", "bytes", "count", "depth")
-_NEVER_NONE = {
-    "spans": "name",
-    "counters": "name",
-    "marks": "name",
-    "layer_calls": "layer",
-    "calls": "function",
-    "heap": "function",
-    "allocations": "device",
-}
+_NEVER_NONE = {"spans": "name", "counters": "name", "marks": "name", "allocations": "device"}
 _MALFORMED = (ValueError, TypeError, KeyError, IndexError, OverflowError, msgspec.MsgspecError)
 _VALUES_A_BATCH = 1_000_000
 
