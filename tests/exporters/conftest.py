@@ -1,6 +1,7 @@
 import pytest
 from handmade import Recording, at, store_of
 
+from opscope.exporters import export
 from opscope.kinds import LayerCall, MarkScope, Phase, SpanKind
 from opscope.tables.dimensions import Track
 
@@ -26,6 +27,14 @@ def job(odd_names):
     old = first.name("aten::old", SpanKind.OPERATOR, "operator")
     first.add("dropped", name=old, count=5, dur=50, own=50, shortest=10, longest=10)
     return store_of(*ranks)
+
+
+@pytest.fixture(scope="session")
+def path(job, tmp_path_factory):
+    """The job as a Chrome trace."""
+    path = tmp_path_factory.mktemp("chrome") / "trace.json"
+    export(job, path)
+    return path
 
 
 def _rank(rank, skew):

@@ -41,13 +41,6 @@ def assert_nested(events):
 
 
 @pytest.fixture(scope="module")
-def path(job, tmp_path_factory):
-    path = tmp_path_factory.mktemp("chrome") / "trace.json"
-    export(job, path)
-    return path
-
-
-@pytest.fixture(scope="module")
 def events(path):
     return strictly(path)["traceEvents"]
 

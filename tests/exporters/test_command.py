@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 from handmade import Recording, store_of
@@ -11,9 +13,8 @@ from opscope.exporters import export
 
 
 @pytest.fixture
-def source(job, tmp_path):
-    export(job, tmp_path / "source.json")
-    return tmp_path / "source.json"
+def source(path, tmp_path):
+    return Path(shutil.copy(path, tmp_path / "source.json"))
 
 
 def run(*args):
