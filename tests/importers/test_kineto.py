@@ -125,6 +125,14 @@ def test_phases(store):
     ]
 
 
+def test_without_modules_forward_is_what_backward_went_through(tmp_path):
+    events = [found for found in STEP if found["cat"] != "python_function"] + [
+        operator("aten::item", 40, 5, 7)
+    ]
+    (forward,) = [row for row in rows(load(tmp_path, events), "phases") if row["phase"] == Phase.FORWARD]
+    assert (forward["start"], forward["dur"]) == (12_000, 16_000)
+
+
 def test_backward_nodes_and_kernels_find_their_layers(store):
     found = [
         (r["layer"].name, r["kind"], r["own"] // 1000, r["track"].device) for r in rows(store, "layer_calls")

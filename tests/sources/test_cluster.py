@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from support import cli
 from trace_files import contents, write_ranks
 
 from opscope.errors import OpscopeError
@@ -39,8 +40,11 @@ def workers(address, tmp_path):
 
 def test_results_are_identical_also_when_a_worker_is_killed(tmp_path, address, workers, monkeypatch):
     (write_ranks(tmp_path, 40) / "notes.txt").write_text("no trace")
+    (tmp_path / ".script.py").write_text("import opscope\nwith opscope.span('recorded'): pass")
+    cli("run", "-o", tmp_path / "own.opscope", tmp_path / ".script.py")
     here = contents(load_store([tmp_path]))
     monkeypatch.setattr(inputs, "read_trace", None)  # nothing may be read in this process
+    monkeypatch.setattr(inputs, "read_process", None)
     assert contents(load_store([tmp_path], scheduler=address)) == here
 
     def kill_midway(done, total):

@@ -40,6 +40,12 @@ def test_nested_folders_with_other_files(tmp_path):
     assert store.complete
 
 
+def test_several_files_of_one_rank_are_told_apart(tmp_path):
+    for cycle in ("first", "second"):
+        write_ranks(tmp_path / cycle, 1)
+    assert labels(load_store([tmp_path])) == [("rank 0", 0), ("rank 0 (file 2)", 0)]
+
+
 def test_a_file_named_twice_counts_once(tmp_path):
     store = load_store([write(tmp_path / "a.json", ONE), tmp_path])
     assert totals(store) == {(None, "a"): (1, 1)}

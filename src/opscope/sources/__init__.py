@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from opscope.importers import NotATraceError
 from opscope.sources.cluster import ClusterReader
 from opscope.sources.inputs import Input, find_inputs
 from opscope.sources.local import LocalReader
-from opscope.tables.part import Part
+from opscope.tables.dimensions import Process
 from opscope.units import counted
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def load_store(
     with contextlib.closing(reader):
         store = Store()
         skipped, done = [], 0
+        labels: Counter[str] = Counter()
         for found, size in zip(inputs, sizes, strict=True):
             try:
                 part = reader.read(found, functools.partial(report, done))
@@ -51,7 +53,8 @@ def load_store(
                     raise
                 skipped.append(found.name)
             else:
-                _name_process(part, found, among_others=len(inputs) > 1)
+                if len(inputs) > 1 and not found.is_recorded and len(part.dimensions.processes) == 1:
+                    _tell_apart(part.dimensions.processes[1], found, labels)
                 store.add(part)
             done += size
             report(done, 0)
@@ -68,14 +71,17 @@ def load_store(
     return store
 
 
-def _name_process(part: Part, found: Input, *, among_others: bool) -> None:
-    """Where a trace does not state its rank, the name of its file or folder often does."""
-    for process in part.dimensions.processes:
-        if among_others and process.rank is None and process.label == found.path.name:
-            process.label = found.name
-            if ranks := _RANK_IN_NAME.findall(found.name):
-                process.rank = int(ranks[-1])
-                process.label = f"rank {process.rank}"
+def _tell_apart(process: Process, found: Input, labels: Counter[str]) -> None:
+    # Where a trace does not state its rank, the name of its file or folder often does.
+    if process.rank is None and process.label == found.path.name:
+        process.label = found.name
+        if ranks := _RANK_IN_NAME.findall(found.name):
+            process.rank = int(ranks[-1])
+            process.label = f"rank {process.rank}"
+    # A profiler's schedule writes a file for each of its cycles.
+    labels[process.label] += 1
+    if labels[process.label] > 1:
+        process.label += f" (file {labels[process.label]})"
 
 
 def _listed(names: list[str]) -> str:

@@ -7,10 +7,10 @@ import numpy as np
 from opscope.importers.events import Rows
 from opscope.importers.kineto.autograd import BackwardPass
 from opscope.importers.kineto.spans import DATA, OPTIMIZER, STEP
-from opscope.importers.timeline import Timeline, concatenated
+from opscope.importers.timeline import OPERATORS, Timeline, concatenated
 from opscope.kinds import Phase, SpanKind
 from opscope.tables.dimensions import Name
-from opscope.tables.nesting import Array
+from opscope.tables.nesting import NO_ROW, Array
 
 _FORWARD = re.compile(r"(\w*DataParallel)\.forward$|(?:## )?(forward)(?: ##)?$")
 
@@ -19,18 +19,27 @@ def add_phases(timeline: Timeline, backward: BackwardPass, model_calls: Array) -
     """Gives the phases that it added, without the steps."""
     steps = timeline.outermost(timeline.named(lambda name: _annotation(STEP, name)))
     timeline.add_steps(steps)
-    compiling = timeline.outermost(timeline.of_kind(SpanKind.COMPILE))
-    phases = [
-        _annotated(timeline, DATA, Phase.DATA),
-        _annotated(timeline, OPTIMIZER, Phase.OPTIMIZER),
-        _forward(timeline, model_calls)
+    phases = [_annotated(timeline, DATA, Phase.DATA), _annotated(timeline, OPTIMIZER, Phase.OPTIMIZER)]
+    others = [timeline.start[steps], *(rows["start"] for rows in phases)]
+
+    nodes = timeline.outermost(backward.inside)
+    forward = (
+        _of_models(timeline, model_calls)
         if len(model_calls)
-        else _annotated(timeline, _FORWARD, Phase.FORWARD),
-    ]
+        else _annotated(timeline, _FORWARD, Phase.FORWARD)
+    )
+    if not len(forward["start"]):
+        forward = _runs(
+            timeline, _graph_makers(timeline, backward), [*others, timeline.start[nodes]], Phase.FORWARD
+        )
     recorded = backward.forward_operators()
-    others = [timeline.start[steps], timeline.start[recorded[~backward.inside[recorded]]]]
-    phases.append(_backward(timeline, backward, np.concatenate(others + [rows["start"] for rows in phases])))
-    phases.append(timeline.phase_rows(compiling, Phase.COMPILE, "torch.compile"))
+    others += [forward["start"], timeline.start[recorded[~backward.inside[recorded]]]]
+    compiling = timeline.outermost(timeline.of_kind(SpanKind.COMPILE))
+    phases += [
+        forward,
+        _runs(timeline, nodes, others, Phase.BACKWARD),
+        timeline.phase_rows(compiling, Phase.COMPILE, "torch.compile"),
+    ]
     found = concatenated(phases)
     timeline.add_phases(found)
     return found
@@ -53,18 +62,29 @@ def _annotated(timeline: Timeline, pattern: re.Pattern[str], phase: Phase) -> Ro
     return timeline.phase_rows(rows, phase, owners[rows])
 
 
-def _forward(timeline: Timeline, model_calls: Array) -> Rows:
+def _of_models(timeline: Timeline, model_calls: Array) -> Rows:
     layers = timeline.dimensions.layers
     models = np.array([0, *(timeline.name_id(layer.model) for layer in layers)], np.int32)
     return timeline.phase_rows(model_calls, Phase.FORWARD, models[timeline.layer[model_calls]])
 
 
-def _backward(timeline: Timeline, backward: BackwardPass, other_work: Array) -> Rows:
-    """Nothing marks a pass, so it is a thread's run of nodes during which no other work begins."""
-    nodes = timeline.outermost(backward.inside)
-    stretch = np.searchsorted(np.sort(other_work), timeline.start[nodes], side="right")
-    begins_pass = (np.diff(stretch, prepend=-1) != 0) | (np.diff(timeline.track[nodes], prepend=-1) != 0)
-    passes = timeline.phase_rows(nodes[begins_pass], Phase.BACKWARD, "backward")
-    last = nodes[np.roll(begins_pass, -1)]
-    passes["dur"] = timeline.start[last] + timeline.dur[last] - passes["start"]
-    return passes
+def _graph_makers(timeline: Timeline, backward: BackwardPass) -> Array:
+    """The outermost operators that the backward pass went back through: a forward pass that nothing marks."""
+    made_node = np.zeros(len(timeline.track), np.bool_)
+    origins = backward.origins()
+    made_node[origins[origins != NO_ROW]] = True
+    made_node &= ~backward.inside
+    outermost = timeline.outermost(made_node | timeline.of_kind(*OPERATORS))
+    around = np.unique(timeline.nearest(outermost, np.flatnonzero(made_node)))
+    makers: Array = outermost[around[around != NO_ROW]]
+    return makers
+
+
+def _runs(timeline: Timeline, spans: Array, other_starts: list[Array], phase: Phase) -> Rows:
+    """One row for each run of these spans on a thread during which no other work begins."""
+    stretch = np.searchsorted(np.sort(np.concatenate(other_starts)), timeline.start[spans], side="right")
+    begins_run = (np.diff(stretch, prepend=-1) != 0) | (np.diff(timeline.track[spans], prepend=-1) != 0)
+    runs = timeline.phase_rows(spans[begins_run], phase, phase.name.lower())
+    last = spans[np.roll(begins_run, -1)]
+    runs["dur"] = timeline.start[last] + timeline.dur[last] - runs["start"]
+    return runs
