@@ -127,10 +127,11 @@ def test_inference_steps_are_calls_of_the_main_model_and_workers_take_none():
     assert [parts(row) for row in steps_of(run, worker)] == [[70, 30, 0, 0, 0, 0]] * 3
 
 
-def test_a_servers_idle_time_is_in_no_step():
+@pytest.mark.parametrize("threads", [2, 4])
+def test_a_servers_idle_time_is_in_no_step(threads):
     run = Recording()
     for number, start in enumerate([0, 10, 500, 900]):
-        run.phase(Phase.FORWARD, start, start + 30, "Net", number, track=run.thread(f"t{number % 2}"))
+        run.phase(Phase.FORWARD, start, start + 30, "Net", number, track=run.thread(f"t{number % threads}"))
     assert [parts(row) for row in steps_of(run)] == [[0, 30, 0, 0, 0, 0]] * 4
 
 

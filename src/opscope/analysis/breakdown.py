@@ -1,5 +1,6 @@
 """What each step's time went to."""
 
+import heapq
 import re
 from typing import Any
 
@@ -96,15 +97,17 @@ def _start_up(store: Store, steps: Steps) -> float | None:
 
 def _split(store: Store, steps: Steps) -> dict[str, Times]:
     phases = read_phases(store, steps.process)
-    collectives = _spans(store, host_tracks(store, steps.process), _is_collective(store))
+    collectives = _spans(store, host_tracks(store, steps.process), store.derived(_is_collective))
     split = {part: np.zeros(len(steps), np.int64) for part in PARTS + OVERLAYS}
-    tracks = np.unique(steps.track)
-    for track in tracks:
-        mine = steps.track == track
+    lanes = _lanes(phases, np.unique(steps.track))
+    for tracks in lanes:
+        mine = np.isin(steps.track, tracks)
         start, end = steps.start[mine], steps.end[mine]
-        taken = collectives - _spans(store, [track], _is_computing(store)) if collectives else collectives
+        taken = collectives
+        if collectives:
+            taken -= _spans(store, tracks, store.derived(_is_computing))
         split["communication"][mine] = taken.within(start, end)
-        for part, moments in _claims(phases, track, alone=len(tracks) == 1):
+        for part, moments in _claims(phases, tracks, alone=len(lanes) == 1):
             split[part][mine] += (moments - taken).within(start, end)
             taken |= moments
     split["other"] = steps.dur - sum(split[part] for part in PARTS if part != "other")
@@ -112,13 +115,28 @@ def _split(store: Store, steps: Steps) -> dict[str, Times]:
     return split
 
 
-def _claims(phases: Phases, track: int, alone: bool) -> list[tuple[str, Intervals]]:
+def _lanes(phases: Phases, tracks: Times) -> list[list[int]]:
+    """Threads that never work at once are split as one: a server may start one for each request."""
+    seen, first_row, index = np.unique(phases.track, return_index=True, return_inverse=True)
+    last = np.full(len(seen), np.iinfo(np.int64).min)
+    np.maximum.at(last, index, phases.end)
+    stepping = np.isin(seen, tracks)
+    lives = zip(*(values[stepping].tolist() for values in (phases.start[first_row], last, seen)), strict=True)
+    lanes: list[tuple[int, list[int]]] = []  # a heap, by when each falls free
+    for start, end, track in sorted(lives):
+        lane = heapq.heappop(lanes)[1] if lanes and lanes[0][0] <= start else []
+        lane.append(track)
+        heapq.heappush(lanes, (end, lane))
+    return [lane for _, lane in lanes]
+
+
+def _claims(phases: Phases, tracks: list[int], alone: bool) -> list[tuple[str, Intervals]]:
     """The moments of each phase. Where phases nest, the one listed first has the time.
 
     So a module called to prepare a batch is data, a forward pass repeated for checkpointing is backward,
     and a forward pass in an optimizer's closure is forward.
     """
-    here = phases.track == track
+    here = np.isin(phases.track, tracks)
 
     def cover(phase: Phase, threads: Any = here) -> Intervals:
         return phases.cover(threads & (phases.phase == phase))

@@ -7,7 +7,6 @@ from opscope.analysis.result import Row
 from opscope.units import format_bytes, format_flops, format_share, format_time, printable
 
 _GAP = "  "
-_ROOMY_TEXT = 28  # optional columns go before a name is cut shorter than this
 _LEAST_TEXT = 12
 
 
@@ -16,6 +15,7 @@ class Column(NamedTuple):
     cell: Callable[[Row], str]
     is_text: bool = False  # aligned left, and cut when there is no room
     optional: int = 0  # in a narrow terminal, the columns with the highest number go first, together
+    room: int = 28  # optional columns go before this text is cut any shorter
 
 
 def format_value(key: str, value: Any) -> str:
@@ -69,12 +69,12 @@ def shorten(text: str, room: int) -> str:
 
 
 def _fit(columns: Sequence[Column], widths: dict[int, int], width: int) -> None:
-    def needed(text_limit: int) -> int:
-        rooms = [min(room, text_limit) if columns[i].is_text else room for i, room in widths.items()]
+    def needed(limit: int | None = None) -> int:
+        rooms = [min(n, limit or columns[i].room) if columns[i].is_text else n for i, n in widths.items()]
         return sum(rooms) + len(_GAP) * (len(rooms) - 1)
 
     for optional in sorted({column.optional for column in columns} - {0}, reverse=True):
-        if needed(_ROOMY_TEXT) > width:
+        if needed() > width:
             for index in [index for index in widths if columns[index].optional == optional]:
                 del widths[index]
     limit = next((limit for limit in range(width, _LEAST_TEXT, -1) if needed(limit) <= width), _LEAST_TEXT)

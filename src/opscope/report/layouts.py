@@ -6,7 +6,7 @@ from opscope.analysis.result import Result, Row
 from opscope.report import function_layout, job_layouts, memory_layout, step_layout
 from opscope.report.grid import Column, column, share_column
 from opscope.report.terminal import Section
-from opscope.units import format_share, format_time
+from opscope.units import format_share
 
 
 def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
@@ -56,7 +56,7 @@ def _names(result: Result, rows: Sequence[Row]) -> list[Section]:
 def _shapes(result: Result, rows: Sequence[Row]) -> list[Section]:
     columns = [
         column("name", is_text=True),
-        column("shapes", "Inputs", is_text=True),
+        Column("Inputs", lambda row: row["shapes"].replace("float", "f"), is_text=True, room=56),
         column("count"),
         column("self_us", optional=1),
         column("total_us"),
@@ -72,7 +72,9 @@ def _layers(result: Result, rows: Sequence[Row]) -> list[Section]:
     trains = any(row["backward_us"] for row in result.rows)
     whole = sum(row["self_us"] for row in result.rows)
     columns = [
-        Column("Layer", lambda row: "  " * row["depth"] + (row["name"] or row["model"]), is_text=True),
+        Column(
+            "Layer", lambda row: "  " * row["depth"] + (row["name"] or row["model"]), is_text=True, room=48
+        ),
         column("type", is_text=True, optional=3),
         column("count", "Calls", optional=4),
         *([column("forward_us"), column("backward_us")] if trains else []),
@@ -86,8 +88,7 @@ def _layers(result: Result, rows: Sequence[Row]) -> list[Section]:
     ]
     notes = []
     if (share := result.extra["backward_attributed_share"]) is not None:
-        rest = format_time(result.extra["backward_unattributed_us"])
-        notes.append(f"{format_share(share)} of backward time belongs to a layer. The rest is {rest}.")
+        notes.append(f"{format_share(share)} of backward time belongs to a layer.")
     if "device_us" in present:
         notes.append("Device is the time of a layer's kernels. The other times are the host's.")
     return [Section(columns=columns, rows=rows, notes=notes)]
