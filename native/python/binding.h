@@ -36,7 +36,8 @@ void write_open_spans(int sink);
 bool add_span_type(PyObject* module);
 
 extern PyMethodDef kAsideMethods[], kDecodeMethods[], kEventMethods[], kHeapMethods[], kHousekeepingMethods[],
-    kModuleMethods[], kObjectMethods[], kPhaseMethods[], kSamplerMethods[], kSinkMethods[], kSpanMethods[],
-    kStackMethods[], kTensorMethods[], kTracerMethods[], kWatchMethods[];
+    kInterceptMethods[], kReplayMethods[], kModuleMethods[], kObjectMethods[], kPhaseMethods[],
+    kSamplerMethods[], kSinkMethods[], kSpanMethods[], kStackMethods[], kTensorMethods[], kTracerMethods[],
+    kWatchMethods[];
 
 }  // namespace opscope::python

@@ -54,6 +54,21 @@ def decode(
 ) -> tuple[dict[int, bytes], dict[int, int], int, int, bool]:
     """Columns by table, positions by ring, bytes used, damaged chunks, and whether the rest is unreadable."""
 
+# For graph engines. recorder/replay.py has the typed form.
+def emit_rows(table: int, feature: int, rows: object, /) -> None:
+    """From a buffer of 64-bit integers, eight to an event: track, start and the six fields."""
+
+def cover_spans(duration: int, /) -> None:
+    """Takes time out of the self time of this thread's open spans, for a span that is handed over later."""
+
+def read_xline(line: memoryview, stat: int, /) -> tuple[int, int, bytes]:
+    """An XLA `XLine`'s id and start, and its events that have the stat: kind, offset, duration, the stat."""
+
+def intercept_calls(kind: type, before: Callable[..., Any], after: Callable[[Any, Any], object], /) -> None:
+    """For one type at a time. Unless `before(callee, args, kwargs)` gives None, `after(that, result)` follows."""
+
+def stop_intercepting() -> None: ...
+
 # Phases and steps.
 def begin_phase(phase: int, name: int, in_graph: bool, in_operator: bool, /) -> None:
     """`in_graph` makes PyTorch operators inside it graph operators; `in_operator` is for the sampler."""
