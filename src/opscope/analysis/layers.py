@@ -80,8 +80,6 @@ def by_layer(store: Store, selection: Selection | None = None) -> Result:
         "backward_attributed_share": attributed / backward if backward else None,
         "backward_unattributed_us": outside["backward"] / 1000,
     }
-    if store.row_counts["dropped"] and present & {"bytes", "flops"}:
-        result.warnings.append("Bytes and FLOPs cover only the events that were kept.")
     return result
 
 

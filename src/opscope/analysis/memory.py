@@ -20,7 +20,6 @@ NO_MEMORY = (
 _ONLY_TOTALS = (
     "This source gives the live bytes of a device but not its single tensors, so owners are unknown."
 )
-_DROPPED = "Memory covers only the events that were kept: the run's peak may have come earlier."
 
 
 @dataclass
@@ -62,8 +61,6 @@ def by_memory(store: Store, selection: Selection | None = None) -> Result:
         result.warnings.append(NO_MEMORY)
     elif not all(live.has_tensors for live in devices):
         result.warnings.append(_ONLY_TOTALS)
-    if devices and store.row_counts["dropped"]:
-        result.warnings.append(_DROPPED)
     return result
 
 

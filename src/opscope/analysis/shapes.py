@@ -12,7 +12,6 @@ NO_SHAPES = (
     "There are no input shapes in this recording. Record with `opscope run --shapes`, or give "
     "torch.profiler record_shapes=True."
 )
-_DROPPED = "Shapes cover only the events that were kept. A larger --keep keeps more."
 
 _Key = tuple[str | None, str, str]
 
@@ -47,8 +46,7 @@ def by_shape(store: Store, selection: Selection | None = None) -> Result:
         row["flops"] = flops.get(key)
         row["flops_per_s"] = flops[key] * 1e9 / working[key] if working[key] else None
     ranked = sorted(rows.values(), key=lambda row: (-_weight(row), row["name"], row["shapes"]))
-    warnings = [NO_SHAPES] if not rows else [_DROPPED] if store.row_counts["dropped"] else []
-    return Result("shape", ranked, warnings + flops_warnings(store))
+    return Result("shape", ranked, flops_warnings(store) if rows else [NO_SHAPES])
 
 
 def _weight(row: Row) -> float:

@@ -14,7 +14,7 @@ class Column(NamedTuple):
     title: str
     cell: Callable[[Row], str]
     is_text: bool = False  # aligned left, and cut when there is no room
-    optional: int = 0  # in a narrow terminal, the columns with the highest number go first, together
+    optional: int = 0  # in a narrow terminal, low numbers are kept first, and equal ones together
     room: int = 28  # optional columns go before this text is cut any shorter
 
 
@@ -53,7 +53,7 @@ def grid(columns: Sequence[Column], rows: Sequence[Row], width: int | None) -> l
         _fit(columns, widths, width)
     padded = [
         [_pad(shorten(text, room), room, columns[index].is_text) for text in cells[index]]
-        for index, room in widths.items()
+        for index, room in sorted(widths.items())
     ]
     return [_GAP.join(line).rstrip() for line in zip(*padded, strict=True)]
 
@@ -73,9 +73,12 @@ def _fit(columns: Sequence[Column], widths: dict[int, int], width: int) -> None:
         rooms = [min(n, limit or columns[i].room) if columns[i].is_text else n for i, n in widths.items()]
         return sum(rooms) + len(_GAP) * (len(rooms) - 1)
 
-    for optional in sorted({column.optional for column in columns} - {0}, reverse=True):
+    spare = {index: widths.pop(index) for index in list(widths) if columns[index].optional}
+    for optional in sorted({columns[index].optional for index in spare}):
+        group = [index for index in spare if columns[index].optional == optional]
+        widths.update({index: spare[index] for index in group})
         if needed() > width:
-            for index in [index for index in widths if columns[index].optional == optional]:
+            for index in group:
                 del widths[index]
     limit = next((limit for limit in range(width, _LEAST_TEXT, -1) if needed(limit) <= width), _LEAST_TEXT)
     for index, room in widths.items():

@@ -144,7 +144,7 @@ def _memory(store: Store) -> list[Section]:
 
 def _owner_lines(rows: Sequence[Row], rankings: Sequence[str]) -> list[str]:
     with_model = has_several_models(rows)
-    lines = []
+    lines: list[str] = []
     for by in rankings:
         owners = [
             row
