@@ -60,6 +60,15 @@ def test_one_cut_file_makes_the_job_incomplete(tmp_path):
     assert store.warnings[0].startswith("worker1.json: the file is cut short")
 
 
+@pytest.mark.parametrize("length", [0, 25])
+def test_a_rank_that_was_cut_before_its_first_event_is_missed(tmp_path, length):
+    cut = write_ranks(tmp_path, 2) / "worker1.json"
+    cut.write_bytes(cut.read_bytes()[:length])
+    store = load_store([tmp_path])
+    assert not store.complete
+    assert store.warnings[0] == "worker1.json is empty or cut short, so a trace may be missing"
+
+
 def test_a_pipe_is_read_once(tmp_path):
     content = write(tmp_path / "a.json", ONE).read_bytes()
     os.mkfifo(tmp_path / "pipe")

@@ -7,12 +7,12 @@ from opscope.importers import chrome, kineto, mxnet, onnxruntime, viztracer, xpr
 from opscope.importers.dialect import Dialect
 from opscope.importers.events import Events
 from opscope.importers.opscope_export import is_export, read_export
-from opscope.importers.scan import NotATraceError, Scan
+from opscope.importers.scan import NoEventsLeftError, NotATraceError, Scan
 from opscope.importers.stream import BytesRead, TextStream
 from opscope.tables.dimensions import Process
 from opscope.tables.part import Part
 
-__all__ = ["NotATraceError", "read_trace"]
+__all__ = ["NoEventsLeftError", "NotATraceError", "read_trace"]
 
 # The first that recognises a file reads it.
 _DIALECTS: list[Dialect] = [m.DIALECT for m in (kineto, viztracer, onnxruntime, mxnet, xprof, chrome)]

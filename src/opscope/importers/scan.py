@@ -28,6 +28,10 @@ class NotATraceError(OpscopeError):
     """In a folder, such a file is skipped."""
 
 
+class NoEventsLeftError(NotATraceError):
+    """The file ends before its first event, so it may be a trace that was lost."""
+
+
 class _Refusal(IntEnum):
     NONE = 0
     NO_TRACE = 1
@@ -100,8 +104,13 @@ class Scan:
             chunk = next(chunks, None)
             last = chunk is None
             refusal, found = _importer.feed(scanner, chunk or b"", last)
+            if refusal == _Refusal.NO_TRACE:
+                raise self._no_trace(is_cut=last and _importer.findings(scanner)[4] == _Ending.CUT)
             if refusal:
-                raise self._error(_Refusal(refusal))
+                raise OpscopeError(
+                    f"{self.stream.path} has {_PAST_LIMIT[_Refusal(refusal)]}, which is past opscope's limit. "
+                    "Check that it is the right file, or remove that part of it."
+                )
             if found:
                 yield found
         labels, threads, args, header, ending, damaged, untimed, args_let_go = _importer.findings(scanner)
@@ -125,18 +134,15 @@ class Scan:
         if args_let_go:
             self.warn(f"too many distinct arguments: {counted(args_let_go, 'event')} lost their shapes")
 
-    def _error(self, refusal: _Refusal) -> OpscopeError:
+    def _no_trace(self, *, is_cut: bool) -> NotATraceError:
         path, head = self.stream.path, self.stream.head
-        if refusal is not _Refusal.NO_TRACE:
-            return OpscopeError(
-                f"{path} has {_PAST_LIMIT[refusal]}, which is past opscope's limit. "
-                "Check that it is the right file, or remove that part of it."
-            )
         for magic, advice in _OTHER_FORMATS.items():
             if head.startswith(magic):
                 return NotATraceError(f"{path} is not a trace; it is {advice}.")
-        why = self.stream.damage or ("it has no trace events" if head.strip() else "it is empty")
+        if self.stream.damage or is_cut or not head.strip():
+            why = self.stream.damage or ("it is cut short before any event" if is_cut else "it is empty")
+            return NoEventsLeftError(f"{path} is not a trace: {why}. Copy or record it again.")
         return NotATraceError(
-            f"{path} is not a trace: {why}. Pass an opscope capture or a JSON trace in Chrome's format, "
-            "as PyTorch, JAX, TensorFlow, ONNX Runtime, MXNet and VizTracer write."
+            f"{path} is not a trace: it has no trace events at its start. Pass an opscope capture or a JSON "
+            "trace in Chrome's format, as PyTorch, JAX, TensorFlow, ONNX Runtime, MXNet and VizTracer write."
         )

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from opscope.errors import OpscopeError
-from opscope.importers import NotATraceError
+from opscope.importers import NoEventsLeftError, NotATraceError
 from opscope.sources.cluster import ClusterReader
 from opscope.sources.inputs import Input, find_inputs
 from opscope.sources.local import LocalReader
@@ -48,10 +48,13 @@ def load_store(
         for found, size in zip(inputs, sizes, strict=True):
             try:
                 part = reader.read(found, functools.partial(report, done))
-            except NotATraceError:
+            except NotATraceError as error:
                 if not found.in_folder:
                     raise
                 skipped.append(found.name)
+                if isinstance(error, NoEventsLeftError) and ".json" in found.path.suffixes:
+                    store.complete = False
+                    warnings.append(f"{found.name} is empty or cut short, so a trace may be missing")
             else:
                 if len(inputs) > 1 and not found.is_recorded and len(part.dimensions.processes) == 1:
                     _tell_apart(part.dimensions.processes[1], found, labels)
