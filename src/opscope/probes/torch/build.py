@@ -69,7 +69,9 @@ def _load(path: Path) -> ctypes.PyDLL:
             fcntl.flock(lock, fcntl.LOCK_EX)
         with contextlib.suppress(OSError):
             return ctypes.PyDLL(str(path))
-        _compile(path)
+        _compiler()  # so that the notice below is true
+        notice(f"compiling the probe for torch {torch.__version__}; this happens once.")
+        compile_against_torch(_SOURCES[0], path)
     return ctypes.PyDLL(str(path))
 
 
@@ -98,15 +100,14 @@ def _compiler() -> list[str]:
     raise BuildError(f"there is no C++ compiler{f' named {chosen[0]}' if chosen else ''}")
 
 
-def _compile(path: Path) -> None:
+def compile_against_torch(source: Path, path: Path) -> None:
     compiler = _compiler()
-    notice(f"compiling the probe for torch {torch.__version__}; this happens once.")
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         built = Path(scratch, path.name)
         complaints = ""
         for standard in ("c++20", "c++17"):  # which one depends on both torch and the compiler
             done = subprocess.run(
-                [*compiler, f"-std={standard}", str(_SOURCES[0]), "-o", str(built), *_flags()],
+                [*compiler, f"-std={standard}", str(source), "-o", str(built), *_flags()],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

@@ -1,0 +1,73 @@
+# Every target sets up what it needs. `make help` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(shell find native -type f) src/opscope/probes/torch/probe_api.h
+CPP := $(shell find native src -name '*.cpp' -o -name '*.h')
+EDITABLE := install --quiet --editable . -C cmake.define.OPSCOPE_WERROR=ON
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: help demo test test-pythons test-install lint format web bench soak clean
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
+
+demo: .venv/.opscope .venv/.torch ## Profile a few training steps of resnet18
+	@sh scripts/demo.sh $(BIN)
+
+test: .venv/.opscope .venv/.dev .venv-mxnet/.opscope ## Run the tests
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-pythons: ## Run the core's tests on every other supported Python that this machine has
+	sh scripts/test-pythons.sh $(PYTHON)
+
+test-install: .venv/.dev ## Try a wheel, an sdist and a git install outside the checkout
+	sh scripts/test-install.sh $(abspath $(BIN))/python
+
+lint: .venv/.opscope .venv/.dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/.dev ## Format Python and C++
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP)
+
+web: ## Check the report page's source and rebuild its bundle (needs Node)
+	cd web && npm ci && npm run check && npm run build
+
+bench: .venv/.opscope .venv/.dev .venv-mxnet/.opscope ## Measure opscope beside its peers; ONLY=recording picks topics
+	$(BIN)/python benchmarks/run.py $(ONLY)
+
+soak: .venv/.opscope .venv/.dev ## Run the long tests of the recorder
+	$(BIN)/pytest soak --timeout 3600
+
+clean: ## Remove the virtual environments and what was built
+	rm -rf .venv .venv-* build dist
+
+.venv/.created .venv-mxnet/.created:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade 'pip>=25.1'
+	touch $@
+
+.venv/.opscope: .venv/.created pyproject.toml $(NATIVE)
+	$(BIN)/pip $(EDITABLE) -C build-dir=build/main
+	touch $@
+
+.venv/.torch: .venv/.created pyproject.toml
+	$(BIN)/pip install --quiet --group torch
+	touch $@
+
+.venv/.dev: .venv/.torch
+	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+# MXNet needs a NumPy that is too old for the other frameworks, and which has no build for Python 3.12.
+.venv-mxnet/.opscope: .venv-mxnet/.created pyproject.toml $(NATIVE)
+	if $(@D)/bin/python -c 'import sys; sys.exit(sys.version_info >= (3, 12))'; then \
+	  $(@D)/bin/pip $(EDITABLE) -C build-dir=build/mxnet --group mxnet; \
+	else echo "MXNet's tests need Python 3.10 or 3.11, and will be skipped."; rm -f $(@D)/bin/python; fi
+	touch $@

@@ -1,0 +1,90 @@
+import pytest
+from recorded import record, rows
+
+import opscope
+
+PROGRAM = """\
+import hashlib, multiprocessing, threading, time
+
+def compute():
+    began = time.perf_counter()
+    while time.perf_counter() - began < 0.4: sum(range(1000))
+
+def naïve_wait():
+    time.sleep(0.4)
+
+def without_the_lock():
+    began = time.perf_counter()
+    while time.perf_counter() - began < 0.4:
+        hashlib.sha256(DATA).digest()
+
+def in_thread():
+    time.sleep(0.3)
+
+def in_worker():
+    compute()
+
+def brief_python_between_sleeps():
+    for _ in range(300):
+        burst()
+        time.sleep(0.002)
+
+def burst():
+    began = time.perf_counter()
+    while time.perf_counter() - began < 0.002:
+        pass
+
+DATA = bytes(5_000_000)
+for helper in (threading.Thread(target=in_thread), multiprocessing.get_context("fork").Process(target=in_worker)):
+    helper.start(); helper.join()
+compute(); naïve_wait(); without_the_lock(); brief_python_between_sleeps()
+"""
+
+
+@pytest.fixture(scope="module")
+def capture(tmp_path_factory):
+    return record(tmp_path_factory.mktemp("sampled"), PROGRAM).capture
+
+
+@pytest.mark.parametrize(
+    ("function", "column"),
+    [("compute", "python_us"), ("naïve_wait", "waiting_us"), ("without_the_lock", "native_us")],
+)
+def test_python_time_stands_apart_from_waiting_and_native_code(capture, function, column):
+    row = rows(capture, "function")[function]
+    assert row["count"] is None
+    assert row[column] > max(250_000, 0.7 * row["self_us"])
+
+
+def test_threads_and_workers_are_sampled(capture):
+    found = rows(capture, "function")
+    assert found["in_thread"]["total_us"] > 200_000
+    assert found["in_worker"]["total_us"] > 250_000
+
+
+def test_lines_are_the_real_ones(capture):
+    lines = {(row["name"], row["line"]): row["self_us"] for row in opscope.load(capture).stats("line")}
+    assert min(lines["compute", 5], lines["naïve_wait", 8], lines["without_the_lock", 13]) > 250_000
+
+
+def test_python_that_never_holds_the_lock_for_long_is_still_seen(capture):
+    assert rows(capture, "function")["burst"]["total_us"] > 150_000
+
+
+def test_stacks_that_change_fast_and_code_that_dies_do_no_harm(tmp_path):
+    source = """
+        import threading, time
+        def dive(depth):
+            return dive(depth - 1) if depth else sum(item for item in range(20))
+        def churn():
+            began = time.perf_counter()
+            while time.perf_counter() - began < 0.01:
+                exec("def made(): return dive(400)\\nmade()", {"dive": dive})
+        for _ in range(25):
+            threads = [threading.Thread(target=churn) for _ in range(4)]
+            [thread.start() for thread in threads], [thread.join() for thread in threads]
+    """
+    found = opscope.load(record(tmp_path, source).capture).stats("function")
+    own = {row["name"].split(".")[-1] for row in found if row["file"].endswith("program.py")}
+    assert "dive" in own
+    assert own <= {"<module>", "dive", "churn", "<genexpr>", "<listcomp>"}

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from recorded import counts
+from torch import nn
+from torch.utils.data import DataLoader
+
+import opscope
+
+
+def steps_in(capture):
+    return [row["step"] for row in opscope.load(capture).stats("step")]
+
+
+def train(batches, accumulate=1, optimizers=1):
+    model = nn.Linear(4, 1)
+    stepping = [torch.optim.SGD(model.parameters(), lr=0.1) for _ in range(optimizers)]
+    schedule = torch.optim.lr_scheduler.StepLR(stepping[0], 5)
+    for index, batch in enumerate(DataLoader(torch.ones(batches, 4))):
+        with opscope.span(f"batch {index}"):
+            nn.MSELoss()(model(batch), batch[:, :1]).backward()
+        if (index + 1) % accumulate == 0:
+            for optimizer in stepping:
+                optimizer.step()
+            schedule.step()
+
+
+def infer(batches):
+    model = nn.Linear(4, 1)
+    for index in range(batches):
+        with opscope.span(f"batch {index}"):
+            batch = nn.Flatten()(torch.ones(1, 4))
+        model(batch)
+
+
+@pytest.mark.parametrize(
+    ("work", "steps", "batches"),
+    [
+        (lambda: train(8), 8, [2, 3]),
+        (lambda: train(12, accumulate=3), 4, [6, 7, 8, 9, 10, 11]),
+        (lambda: train(8, optimizers=2), 8, [2, 3]),
+        (lambda: infer(8), 8, [2, 3]),
+    ],
+    ids=["training", "accumulation", "two optimizers", "inference"],
+)
+def test_steps_are_found_and_a_window_holds_exactly_its_own(work, steps, batches, tmp_path):
+    with opscope.profile(tmp_path / "all"):
+        work()
+    assert steps_in(tmp_path / "all") == list(range(steps))
+    with opscope.profile(tmp_path / "window", steps="2:4"):
+        work()
+    assert steps_in(tmp_path / "window") == [2, 3]
+    found = counts(tmp_path / "window")
+    assert {name for name in found if name.startswith("batch")} == {f"batch {index}" for index in batches}
+    assert found["aten::linear"] == len(batches)
+
+
+def test_marked_steps_override_the_optimizers(tmp_path):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with opscope.profile(tmp_path, steps="1:3"):
+        for _ in range(5):
+            for _ in range(4):
+                model(torch.ones(4)).backward()
+                optimizer.step()
+            opscope.step()
+    assert steps_in(tmp_path) == [1, 2]
+    assert counts(tmp_path)["aten::linear"] == 8
+
+
+def test_the_phases_of_a_step_are_all_seen_and_sum_to_it(tmp_path):
+    with opscope.profile(tmp_path):
+        train(4)
+    for row in opscope.load(tmp_path).stats("step"):
+        parts = [row[f"{part}_us"] for part in ("data", "forward", "backward", "optimizer", "other")]
+        assert min(parts) > 0
+        assert sum(parts) == pytest.approx(row["total_us"], abs=0.01)
