@@ -21,7 +21,7 @@ NODE_SUFFIX = "_kernel_time"
 # A convolution that absorbed later operators is named after the last one, whose layer did little of the work.
 _NAMED_AFTER_FUSED_OUTPUT = re.compile(r"/(?!Conv|[A-Za-z]*Pool)\w+_output_[0-9]+_nchwc")
 _MODEL = "model"  # the profile does not name it
-_MOST_EVENTS = 1_000_000
+MOST_EVENTS = 1_000_000
 
 
 def _recognises(events: Events) -> bool:
@@ -33,11 +33,11 @@ def _recognises(events: Events) -> bool:
 
 
 def _convert(events: Events, process: Process) -> Part:
-    if len(events.spans["start"]) == _MOST_EVENTS:
+    if len(events.spans["start"]) == MOST_EVENTS:
         events.scan.complete = False
-        events.scan.warn(f"ONNX Runtime stops recording after {_MOST_EVENTS:,} events; profile fewer runs")
+        events.scan.warn(f"ONNX Runtime stops recording after {MOST_EVENTS:,} events; profile fewer runs")
     timeline = Timeline(events, process, _kind, devices=_separate_streams(events), inner_first=True)
-    timeline.describe(_detail)
+    timeline.describe(node_detail)
 
     runs = timeline.outermost(timeline.named(lambda name: name[:2] == ("Session", "model_run")))
     timeline.add_steps(runs)
@@ -95,7 +95,7 @@ def _kind(category: str | None, name: str, variant: int) -> SpanKind:
     return SpanKind.GRAPH_OPERATOR if name.endswith(NODE_SUFFIX) else SpanKind.OTHER
 
 
-def _detail(args: dict[str, Any]) -> Detail | None:
+def node_detail(args: dict[str, Any]) -> Detail | None:
     inputs, outputs = (_typed_shapes(args.get(f"{side}_type_shape")) for side in ("input", "output"))
     detail = {
         "dims": [dims for _, dims in inputs],

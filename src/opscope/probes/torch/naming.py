@@ -11,6 +11,7 @@ from torch.nn import Module
 from opscope import _native
 from opscope.capture.format import Feature
 from opscope.kinds import Origin
+from opscope.probes.numbered import Numbered
 from opscope.probes.torch.tensors import label_module
 from opscope.recorder import events
 
@@ -24,23 +25,6 @@ class Place(NamedTuple):
     path: str
     identity: int  # the definition of model, path and type
     provisional: bool  # a loss or an activation met alone, whose model may yet turn up
-
-
-class Numbered:
-    """Names objects after their class: "SGD", then "SGD#2" while the first one is still alive."""
-
-    def __init__(self) -> None:
-        self._holders: dict[str, list[weakref.ref[Any]]] = {}
-
-    def name(self, subject: object, base: str) -> str:
-        holders = self._holders.setdefault(base, [])
-        free = next((index for index, holder in enumerate(holders) if holder() is None), len(holders))
-        holders[free : free + 1] = [weakref.ref(subject)]
-        return f"{base}#{free + 1}" if free else base
-
-    def alive(self) -> list[Any]:
-        subjects = [holder() for holders in self._holders.values() for holder in holders]
-        return [subject for subject in subjects if subject is not None]
 
 
 class ModuleNames:

@@ -15,7 +15,8 @@ from opscope.capture.format import Feature
 from opscope.kinds import Phase
 from opscope.probes.base import Probe
 from opscope.probes.guard import guarded
-from opscope.probes.torch.naming import ModuleNames, Numbered
+from opscope.probes.numbered import Numbered
+from opscope.probes.torch.naming import ModuleNames
 from opscope.probes.torch.tensors import label_optimizer
 from opscope.recorder import events, notes
 
