@@ -108,8 +108,8 @@ class Scan:
                 raise self._no_trace(is_cut=last and _importer.findings(scanner)[4] == _Ending.CUT)
             if refusal:
                 raise OpscopeError(
-                    f"{self.stream.path} has {_PAST_LIMIT[_Refusal(refusal)]}, which is past opscope's limit. "
-                    "Check that it is the right file, or remove that part of it."
+                    f"{self.stream.path} has {_PAST_LIMIT[_Refusal(refusal)]}, which is past opscope's "
+                    "limit. Check that it is the right file, or remove that part of it."
                 )
             if found:
                 yield found
