@@ -33,6 +33,7 @@ enum Feature : uint16_t {
   kPythonCalls = 1 << 7,
   kPythonHeap = 1 << 8,
   kShapes = 1 << 9,
+  kMeter = 1 << 11,
 };
 
 // These mirror kinds.py.

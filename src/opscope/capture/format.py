@@ -51,6 +51,7 @@ class Feature(IntFlag):
     PYTHON_HEAP = 256
     SHAPES = 512
     API_CALLS = 1024
+    METER = 2048  # a counter of the tensor bytes allocated while it runs
 
 
 class Defined(IntEnum):

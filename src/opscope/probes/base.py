@@ -13,6 +13,7 @@ class Wanted(NamedTuple):
     features: Feature = Feature.NONE  # by any recording, now
     later: Feature = Feature.NONE  # by any recording, whenever it is not paused
     split_fusion: bool = False  # by any recording, paused or not, since graphs are built ahead of time
+    selective: bool = False  # some recording wants eager operators or those of graphs, but not both
 
 
 class Probe:

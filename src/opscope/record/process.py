@@ -1,4 +1,4 @@
-"""The recordings of this process. Several may be open at once, as with `opscope.profile` under `opscope run`."""
+"""The recordings of this process. Several may be open, as with `opscope.profile` under `opscope run`."""
 
 import atexit
 import contextlib
@@ -29,7 +29,8 @@ _lock = threading.RLock()
 _sessions: list[Session] = []
 _probes = ProbeSet(lambda: _lock)
 
-# Others' work for the background thread, ten times a second while a recording is open. It holds the lock.
+# Others' work for the background thread, ten times a second while a recording is open. It runs without
+# the lock and must not wait for it, since whoever holds that may be waiting for the thread to stop.
 chores: list[Callable[[], object]] = []
 
 
@@ -117,7 +118,7 @@ def _join(handovers: list[children.Handover], forked: bool) -> None:
             _open(handover, owned=False, forked=forked).look_around()
         except OSError as error:
             notice(
-                f"process {os.getpid()} runs unrecorded: cannot write to {handover.capture}: {error.strerror}."
+                f"a process runs unrecorded: cannot write to {handover.capture}: {error.strerror}."
             )
     if _sessions:
         _apply()
@@ -162,6 +163,10 @@ def _apply(leaving: Session | None = None) -> None:
         functools.reduce(Feature.__or__, features.values(), Feature.NONE),
         functools.reduce(Feature.__or__, (session.options.features for session in staying), Feature.NONE),
         any(session.options.fusion == "split" for session in staying),
+        any(
+            bool(wish & Feature.OPERATORS) != bool(wish & Feature.GRAPH_OPERATORS)
+            for wish in features.values()
+        ),
     )
     changed = [session for session in _sessions if features[session] != session.applied]
     if not changed and wanted == _probes.wanted:
@@ -206,10 +211,10 @@ def _tend() -> None:
         if _sessions:
             _apply()
             _probes.each(lambda probe: probe.tend())
-            for chore in list(chores):
-                chore()
     finally:
         _lock.release()
+    for chore in list(chores):
+        chore()
 
 
 def _end_all() -> None:

@@ -1,0 +1,58 @@
+"""Serves a program's own calls of `mx.profiler` with `opscope.profiler`.
+
+MXNet has one profiler, and the probe is using it. This module does not import MXNet.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import opscope
+
+_FUNCTIONS = (
+    *("set_config", "set_state", "pause", "resume", "dump", "dumps"),
+    *("profiler_set_config", "profiler_set_state", "dump_profile"),
+)
+_CLASSES = ("Domain", "Task", "Frame", "Event", "Counter", "Marker")
+
+_is_used = False
+
+
+def is_used() -> bool:
+    return _is_used
+
+
+def install(module: ModuleType) -> Callable[[], None]:
+    """Gives a function that undoes it, unless the program's profile lives with us by then."""
+    if _is_used:
+        return lambda: None
+    originals = {name: vars(module).pop(name) for name in (*_FUNCTIONS, *_CLASSES)}
+    vars(module).update({name: _forwarding(name, originals[name]) for name in _FUNCTIONS})
+
+    def find_class(name: str) -> object:
+        if name not in _CLASSES:
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return _ours(name)
+
+    def undo() -> None:
+        if not _is_used:
+            vars(module).pop("__getattr__", None)
+            vars(module).update(originals)
+
+    vars(module)["__getattr__"] = find_class
+    return undo
+
+
+def _forwarding(name: str, original: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(original)
+    def forward(*args: object, **kwargs: object) -> object:
+        return _ours(name)(*args, **kwargs)
+
+    return forward
+
+
+def _ours(name: str) -> Any:
+    global _is_used
+    _is_used = True
+    return getattr(opscope.profiler, name)  # on the program's behalf, as if it had changed its import
