@@ -10,4 +10,12 @@ PROBES = [
     ("sys", "opscope.probes.python.tracer", "TracerProbe"),
     ("torch", "opscope.probes.torch.operators", "OperatorProbe"),
     ("torch", "opscope.probes.torch.structure", "StructureProbe"),
+    ("torch", "opscope.probes.torch.graphs", "GraphProbe"),
+    ("torch._dynamo", "opscope.probes.torch.compiling", "DynamoProbe"),
+    ("torch._dynamo", "opscope.probes.torch.inductor", "InductorProbe"),
+    ("torch.export._trace", "opscope.probes.torch.compiling", "ExportProbe"),
+    ("torch", "opscope.probes.torch.holders", "HolderProbe"),
+    ("torch", "opscope.probes.torch.thread_pool", "ThreadPoolProbe"),
+    ("onnxruntime", "opscope.probes.onnxruntime.probe", "SessionProbe"),
+    ("jax", "opscope.probes.jax.probe", "JitProbe"),
 ]

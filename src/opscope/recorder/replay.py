@@ -4,6 +4,7 @@ It needs NumPy, which every such engine brings. Import it only from the probe of
 """
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -20,6 +21,12 @@ def wall_clock_offset() -> int:
     readings = [(_native.now(), time.time_ns(), _native.now()) for _ in range(_CLOCK_READINGS)]
     before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return (before + after) // 2 - wall
+
+
+def within(windows: Sequence[Sequence[int]], moments: Array) -> Array:
+    """Whether each moment lies between a start and its end. The windows are in order."""
+    inside: Array = np.searchsorted(np.array(windows, np.int64).ravel(), moments, "right") % 2 == 1
+    return inside
 
 
 def spans(

@@ -1,0 +1,1 @@
+"""JAX: jitted calls, compilation, and the operators that XLA runs."""

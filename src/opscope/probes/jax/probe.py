@@ -1,0 +1,145 @@
+"""Sees every jitted call, and keeps XLA's profiler running while recording is on."""
+
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import jax
+from jax._src import compiler, monitoring
+from jax._src.lib import _jax
+from jax._src.lib import _profiler as xla_profiler
+
+from opscope import _native
+from opscope.capture.format import Feature
+from opscope.kinds import Phase
+from opscope.probes.base import Probe, Wanted
+from opscope.probes.guard import report_failure
+from opscope.probes.jax.compiles import Compiles
+from opscope.probes.jax.tracing import Tracing
+from opscope.probes.jax.xspace import plain_name
+from opscope.recorder import events, notes
+
+_OPERATORS = Feature.OPERATORS | Feature.GRAPH_OPERATORS | Feature.LAYERS
+_FUSING_PASSES = (
+    "fusion,cpu-instruction-fusion,multi_output_fusion,cpu_multi_output_fusion,dot-library-rewriter,"
+    "small-while-loop-hoisting"
+)
+_EAGER = 0  # in place of a phase's name
+
+
+class JitProbe(Probe):
+    """Stays in place while paused, since calls must be counted to know when a window opens."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on = self._split = False
+        self._phase_names: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._calls: dict[
+            int, tuple[Any, ...]
+        ] = {}  # each thread's call of a function that the program jitted
+        self._tracing = Tracing()
+        self._compiles = Compiles(self._calls)
+        self._listen(
+            monitoring.register_scalar_listener,
+            monitoring.unregister_scalar_listener,
+            self._compiles.on_start,
+        )
+        self._listen(
+            monitoring.register_event_time_span_listener,
+            monitoring.unregister_event_time_span_listener,
+            self._compiles.on_end,
+        )
+        self.patch(xla_profiler, "ProfilerSession", self._tracing.lend)
+        self.patch(compiler, "get_compile_options", self._without_fusion(compiler.get_compile_options))
+        _native.intercept_calls(_jax.PjitFunction, self._before, self._after)
+        self.undo.callback(_native.stop_intercepting)
+
+    def configure(self, wanted: Wanted) -> None:
+        self._on = bool(wanted.features & _OPERATORS)
+        self._tracing.windows.switch(self._on)
+        if wanted.split_fusion != self._split:
+            self._split = wanted.split_fusion
+            jax.clear_caches()
+
+    def started(self) -> None:
+        notes.describe_process(versions={"jax": jax.__version__})
+        if self._on:
+            notes.note("buffering", engine="JAX")
+
+    def flush(self) -> None:
+        self._tracing.flush()
+
+    def tend(self) -> None:
+        self._tracing.tend(bool(self._compiles.threads))
+
+    def after_fork_in_child(self) -> None:
+        self._tracing.leave_to_parent()
+
+    def close(self) -> None:
+        super().close()
+        self._tracing.close()
+
+    def _listen(
+        self, register: Callable[..., None], unregister: Callable[..., None], listener: object
+    ) -> None:
+        def leave() -> None:
+            with contextlib.suppress(AssertionError, ValueError):  # the program has cleared all listeners
+                unregister(listener)
+
+        register(listener)
+        self.undo.callback(leave)
+
+    def _without_fusion(self, get_options: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(get_options)
+        def get_compile_options(*args: Any, **kwargs: Any) -> Any:
+            options = get_options(*args, **kwargs)
+            if self._split:
+                debug = options.executable_build_options.debug_options
+                passes = filter(None, (debug.xla_disable_hlo_passes, _FUSING_PASSES))
+                debug.xla_disable_hlo_passes = ",".join(passes)
+            return options
+
+        return get_compile_options
+
+    def _before(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> int | None:
+        thread, tracing = get_ident(), self._tracing
+        if thread in tracing.traffic.callers or thread in self._compiles.threads:
+            return None  # being traced into another function
+        name = self._phase_names.get(callee)
+        if name is None:
+            name = self._phase_names[callee] = self._name(callee)
+        tracing.traffic.enter(thread)
+        if self._on and thread not in tracing.marked:
+            tracing.join(thread)
+        if name != _EAGER:
+            self._calls[thread] = callee, args, kwargs
+            _native.begin_phase(Phase.FORWARD, name, False, True)
+        return name
+
+    def _after(self, name: int, result: Any) -> None:
+        thread, traffic = get_ident(), self._tracing.traffic
+        try:
+            traffic.expect(result)
+        except Exception as error:
+            report_failure("the end of a jitted call", error)
+        finally:
+            traffic.callers.discard(thread)
+            if name != _EAGER:
+                self._calls.pop(thread, None)
+                _native.end_phase()  # last, since it may close a window
+
+    def _name(self, callee: Any) -> int:
+        """`jax.numpy` is made of jitted functions, whose calls are eager operators and no steps."""
+        function = inner = getattr(callee, "_fun", None)
+        while isinstance(inner, functools.partial):
+            inner = inner.func
+        name = str(getattr(inner, "__name__", None) or getattr(callee, "__name__", "jit"))
+        if isinstance(function, types.FunctionType) and str(function.__module__).startswith("jax."):
+            self._tracing.reader.eager.add(plain_name(name))
+            return _EAGER
+        self._tracing.reader.jitted[plain_name(name)] = name
+        return events.define_name("model", name)

@@ -1,0 +1,66 @@
+"""Knows what JAX is still working on, and can hold back new calls until that is done."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax._src.array import ArrayImpl
+
+from opscope.probes.graphs import wait_until
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.callers: set[int] = set()  # the threads that are inside a call
+        self._unfinished: deque[Any] = deque()  # one result of each call that was dispatched
+        self._is_held = False
+        self._gate = threading.RLock()
+        self._pruning = threading.Lock()
+
+    def enter(self, thread: int) -> None:
+        self.callers.add(thread)
+        # XLA's own threads pass: they run callbacks, which the work being waited for needs.
+        if self._is_held and not isinstance(threading.current_thread(), threading._DummyThread):
+            self.callers.discard(thread)
+            with self._gate:
+                self.callers.add(thread)
+
+    def expect(self, result: Any) -> None:
+        while type(result) is tuple and result:
+            result = result[-1]
+        if type(result) is not ArrayImpl:
+            result = next((leaf for leaf in jax.tree.leaves(result) if type(leaf) is ArrayImpl), None)
+        if result is not None and not _is_ready(result):
+            self.prune()
+            self._unfinished.append(result)
+
+    def prune(self) -> None:
+        """Lets go of the finished results, whose memory would otherwise stay in use."""
+        with self._pruning:
+            while self._unfinished and _is_ready(self._unfinished[0]):
+                self._unfinished.popleft()
+
+    @contextlib.contextmanager
+    def held(self, patience: float) -> Iterator[bool]:
+        """Gives whether JAX came to rest within that many seconds."""
+        with self._gate:
+            self._is_held = True
+            try:
+                yield wait_until(self._is_at_rest, patience)
+            finally:
+                self._is_held = False
+
+    def _is_at_rest(self) -> bool:
+        is_alone = self.callers <= {threading.get_ident()}
+        self.prune()
+        return is_alone and not self._unfinished
+
+
+def _is_ready(array: Any) -> bool:
+    try:
+        return bool(array.is_ready())
+    except RuntimeError:  # donated to a later call, which is waited for in its turn
+        return True

@@ -1,0 +1,1 @@
+"""ONNX Runtime: every node of every `InferenceSession`."""

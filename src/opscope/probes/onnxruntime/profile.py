@@ -1,0 +1,84 @@
+"""Turns the JSON that a session's profiler wrote into events."""
+
+import json
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from opscope.capture.format import Feature
+from opscope.importers.events import Events
+from opscope.importers.onnxruntime import DIALECT, MOST_EVENTS, NODE_SUFFIX, node_detail
+from opscope.importers.scan import Scan
+from opscope.importers.stream import TextStream
+from opscope.kinds import LayerCall, SpanKind
+from opscope.probes.graphs import Windows
+from opscope.probes.onnxruntime.layers import Layers
+from opscope.recorder import events, notes, replay
+from opscope.tables.nesting import Array
+
+_RUN = ("Session", "model_run")
+
+
+def hand_over(file: BinaryIO, began: int, model: str, layers: Layers, runs: int, windows: Windows) -> int:
+    """`began` is the profiler's start on the system's clock. Gives the number of events in the file."""
+    found = Events(Scan(TextStream(Path(model), file)), DIALECT.args)
+    label, thread, args, dur = (found.spans[column] for column in ("label", "thread", "args", "dur"))
+    start = found.spans["start"] + began + replay.wall_clock_offset()
+    is_node = found.labelled(lambda category, name: category == "Node" and name.endswith(NODE_SUFFIX))[label]
+    is_run = found.labelled(lambda *both: both == _RUN)[label]
+    _state_shortfall(found, model, runs, int(is_run.sum()))
+
+    rows = np.flatnonzero((is_node | is_run) & replay.within(windows, start))
+    label, args, start, dur, is_node = label[rows], args[rows], start[rows], dur[rows], is_node[rows]
+    tracks = np.array([events.define_track(int(tid)) if tid.isdigit() else 0 for _, tid in found.threads])
+    track = tracks[thread[rows]]
+    name, layer = _names_and_layers(found, label[is_node], args[is_node], model, layers)
+    detail = _details(found, args)
+    replay.spans(
+        Feature.GRAPH_OPERATORS,
+        track,
+        start,
+        dur,
+        name[label],
+        layer=layer[label],
+        detail=detail[args],
+        is_operator=is_node,
+    )
+    replay.layer_pieces(track, start, dur, layer[label], LayerCall.FORWARD_PIECE)
+    return len(found.spans["start"])
+
+
+def _names_and_layers(
+    found: Events, labels: Array, args: Array, model: str, layers: Layers
+) -> tuple[Array, Array]:
+    """By label. Labels are numbered as they first appear, which is the order in which the nodes ran."""
+    name = np.full(len(found.labels), events.define_name("graph", model, SpanKind.RANGE))
+    layer = np.zeros(len(found.labels), np.int64)
+    present, first = np.unique(labels, return_index=True)
+    nodes = [
+        (found.labels[label][1].removesuffix(NODE_SUFFIX), str(found.args(number).get("op_name", "")))
+        for label, number in zip(present.tolist(), args[first].tolist(), strict=True)
+    ]
+    name[present] = [events.define_name("operator", node, SpanKind.GRAPH_OPERATOR) for node, _ in nodes]
+    layer[present] = layers.of_nodes(model, nodes)
+    return name, layer
+
+
+def _details(found: Events, args: Array) -> Array:
+    details = np.zeros(len(found.scan.args), np.int64)
+    for number in np.flatnonzero(np.bincount(args)).tolist():
+        if detail := node_detail(found.args(number)):
+            details[number] = events.define_detail(json.loads(detail.json))
+    return details
+
+
+def _state_shortfall(found: Events, model: str, made: int, recorded: int) -> None:
+    if len(found.spans["start"]) >= MOST_EVENTS:
+        notes.warn(
+            f"ONNX Runtime stopped at its limit of {MOST_EVENTS:,} events: the nodes of "
+            f"{max(made - recorded, 0):,} of {made:,} runs of {model} are missing, wholly or in part.",
+            lost=True,
+        )
+    elif not found.scan.complete:
+        notes.warn(f"ONNX Runtime's profile of {model} is cut short, so some nodes are missing.", lost=True)

@@ -1,0 +1,86 @@
+"""One stretch of ONNX Runtime's own profiler, which starts when a session is made and can end only once."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from opscope import _native
+
+_DESCRIPTORS = "/proc/self/fd"
+
+
+class Profiler:
+    """Its file loses its name as soon as the engine has opened it, so not even a kill leaves one behind."""
+
+    def __init__(self, engine: Any, file: BinaryIO, is_split: bool) -> None:
+        self.engine = engine  # the compiled session behind an `InferenceSession`
+        self.file = file
+        self.is_split = is_split
+        self.runs = 0
+        self.first_run = _native.now()
+        self.running: list[None] = []
+        self.callbacks: list[
+            weakref.ref[Any]
+        ] = []  # of `run_async`, alive until the engine is done with each
+
+    def count_run(self) -> None:
+        if not self.runs:
+            self.first_run = _native.now()
+        self.runs += 1
+
+    def is_idle(self) -> bool:
+        return not self.running and all(callback() is None for callback in self.callbacks)
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, whose copy of the engine would write into the parent's file."""
+        ours = os.fstat(self.file.fileno())
+        self.file.close()
+        with open(os.devnull, "wb") as nowhere:
+            for descriptor in map(int, os.listdir(_DESCRIPTORS)):
+                with contextlib.suppress(OSError):
+                    if os.path.samestat(os.fstat(descriptor), ours):
+                        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    folder = tempfile.mkdtemp(prefix="opscope-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def profiling_into(folder: str) -> dict[str, object]:
+    """As attributes of `SessionOptions`."""
+    return {"enable_profiling": True, "profile_file_prefix": os.path.join(folder, "profile")}
+
+
+def is_profiling(options: Any) -> bool:
+    """Whether a session with these options still has its profile open, which it closes at `end_profiling`."""
+    if not options.enable_profiling:
+        return False
+    prefix = os.path.basename(options.profile_file_prefix)
+    paths = (os.path.realpath(entry.path) for entry in list(os.scandir(_DESCRIPTORS)))
+    return any(path.endswith(".json") and os.path.basename(path).startswith(prefix) for path in paths)
+
+
+def open_profile(folder: str) -> BinaryIO:
+    return open(os.path.join(folder, max(os.listdir(folder))), "rb")
+
+
+@contextlib.contextmanager
+def borrowed(options: Any, values: dict[str, object]) -> Iterator[None]:
+    """`SessionOptions` cannot be copied with their custom operators, so they are changed and put back."""
+    before = {name: getattr(options, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(options, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(options, name, value)
