@@ -6,7 +6,7 @@ import sys
 import typer
 
 from opscope import __version__
-from opscope.cli import export, run, sql, stats
+from opscope.cli import bench, export, run, sql, stats
 from opscope.errors import OpscopeError
 
 app = typer.Typer(
@@ -38,6 +38,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(stats.stats)
 app.command()(export.export)
 app.command()(sql.sql)
+app.command()(bench.bench)
 
 
 def main() -> None:

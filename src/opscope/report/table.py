@@ -124,7 +124,10 @@ def as_json(value: Any) -> str:
 
 
 def as_csv(table: Table) -> str:
-    columns = _columns(table)
+    return columns_as_csv(_columns(table))
+
+
+def columns_as_csv(columns: dict[str, list[Any]]) -> str:
     text = io.StringIO()
     if columns:
         writer = csv.writer(text, lineterminator="\n")

@@ -1,0 +1,1 @@
+"""`opscope bench`: a config becomes cases, and each is timed and profiled in a process of its own."""

@@ -1,0 +1,138 @@
+"""The comparison that `opscope bench` prints."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from opscope.analysis.result import Row
+from opscope.bench.comparison import REST, block_times, rivals
+from opscope.report.grid import Column, column
+from opscope.report.terminal import Section
+from opscope.units import counted, format_share, format_time
+
+_FEWEST_FOR_SPREAD = 5
+_MOST_BLOCKS = 10
+_TOP_LAYERS = 3
+
+
+def comparison_sections(results: Sequence[Row], out_dir: Path) -> list[Section]:
+    sections = [_latencies(results), _top_layers(results)]
+    for group in rivals(results):
+        if len(group) > 1:
+            sections += [_verdict(group), _gains([result for result in group if result["layers"]])]
+    notes = [f"{result['name']}: {warning}" for result in results for warning in result["warnings"]]
+    for result in results:
+        if result["error"]:
+            notes.append(f"{result['name']}: {result['status']} {result['error']}")
+            notes += [f"  Its output is in {out_dir / result['log']}"] if result["log"] else []
+    return [*sections, Section(notes=notes)]
+
+
+def _time(milliseconds: float) -> str:
+    return format_time(milliseconds * 1000)
+
+
+def _latencies(results: Sequence[Row]) -> Section:
+    def timed(title: str, cell: Callable[[Row], str], optional: int = 0) -> Column:
+        return Column(title, lambda row: "-" if row["median_ms"] is None else cell(row), optional=optional)
+
+    def spread(row: Row) -> str:
+        half = (row["p75_ms"] - row["p25_ms"]) / 2
+        return f"±{format_share(half / row['median_ms'])}" if len(row["times_ms"]) > 1 else "-"
+
+    columns = [
+        column("name", "Case", is_text=True),
+        column("engine", is_text=True, optional=2),
+        Column("Median", lambda row: _time(row["median_ms"]) if row["median_ms"] else row["status"]),
+        timed("Spread", spread),
+        timed("p99", lambda row: _time(row["p99_ms"])),
+        timed("Samples/s", lambda row: f"{row['samples_per_s']:,.{1 if row['samples_per_s'] >= 10 else 2}f}"),
+        column("peak_memory_bytes", "Peak memory"),
+    ]
+    if any(result["peak_device_bytes"] for result in results):
+        columns.append(column("peak_device_bytes", "Peak on GPU"))
+    if any(result["speedup"] for result in results):
+        columns.append(timed("Speedup", lambda row: f"{row['speedup'] or 1:.2f}x", optional=1))
+    columns.append(timed("Set-up", lambda row: _time(row["setup_ms"]), optional=3))
+    return Section(f"Time per iteration, with the profiler off{_shared(results)}", columns, results)
+
+
+def _shared(results: Sequence[Row]) -> str:
+    """The settings that the names leave out, because all cases have them."""
+    words: dict[str, Callable[..., str]] = {
+        "train": lambda train: "training" if train else "inference",
+        "batch_size": "batch {}".format,
+        "dev": str,
+        "dtype": str,
+        "threads": lambda threads: counted(threads, "thread"),
+        "fusion": "fusion {}".format,
+        "iteration": lambda iterations: counted(iterations, "iteration"),
+    }
+    first = results[0]
+    same = [key for key in words if first[key] is not None and all(r[key] == first[key] for r in results)]
+    return f" ({', '.join(words[key](first[key]) for key in same)})" if same else ""
+
+
+def _top_layers(results: Sequence[Row]) -> Section:
+    def cell(row: Row) -> str:
+        top = row["top_layers"][:_TOP_LAYERS]
+        return ", ".join(f"{layer['name']} {layer['share']:.0%}" for layer in top)
+
+    rows = [result for result in results if result["top_layers"]]
+    columns = [column("name", "Case", is_text=True), Column("Share of the model's time", cell, is_text=True)]
+    return Section("Top layers, from the profile", columns, rows) if rows else Section()
+
+
+def _verdict(group: Sequence[Row]) -> Section:
+    best, *others = sorted(group, key=lambda result: result["median_ms"])
+    ratios = [
+        f"{other['median_ms'] / best['median_ms']:.2f}x as fast as {_way(other, group)}" for other in others
+    ]
+    notes = []
+    if min(len(result["times_ms"]) for result in group) < _FEWEST_FOR_SPREAD:
+        notes.append(f"Fewer than {_FEWEST_FOR_SPREAD} iterations cannot tell a difference from noise.")
+    elif best["p75_ms"] >= others[0]["p25_ms"]:
+        notes.append(f"Its lead over {_way(others[0], group)} is within the spread, and may be noise.")
+    return Section(f"Fastest: {best['name']}, {' and '.join(ratios)}", notes=notes)
+
+
+def _way(result: Row, group: Sequence[Row]) -> str:
+    """The least that tells a case from its rivals."""
+    for keys in (("mode",), ("fusion",), ("mode", "fusion")):
+        if len({tuple(other[key] for key in keys) for other in group}) == len(group):
+            return " ".join(result[key] for key in keys)
+    return str(result["name"])
+
+
+def _gains(group: Sequence[Row]) -> Section:
+    if len(group) < 2:
+        return Section()
+    baseline, *others = group
+    times = {result["name"]: block_times(result, baseline) for result in group}
+    before = times[baseline["name"]]
+
+    def gains(block: str) -> list[float]:
+        return [before[block] - times[other["name"]][block] for other in others]
+
+    changed = sorted(before.keys() - {REST}, key=lambda block: (-max(map(abs, gains(block))), block))
+    shown = sorted(changed[:_MOST_BLOCKS], key=lambda block: -max(gains(block)))
+    parts = {
+        **{block: [block] for block in shown},
+        REST: [*changed[_MOST_BLOCKS:], REST],
+        "(all)": list(before),
+    }
+    rows = [
+        {"layer": label, "ms": {name: sum(own[block] for block in blocks) for name, own in times.items()}}
+        for label, blocks in parts.items()
+    ]
+
+    def columns_of(result: Row) -> list[Column]:
+        def gain(row: Row) -> str:
+            saved = row["ms"][baseline["name"]] - row["ms"][result["name"]]
+            return ("+" if saved > 0 else "") + _time(saved)
+
+        own = Column(_way(result, group), lambda row: _time(row["ms"][result["name"]]))
+        return [own] if result is baseline else [own, Column("Gain", gain)]
+
+    columns = [column("layer", is_text=True), *(each for result in group for each in columns_of(result))]
+    note = "Time per iteration under the profiler. A fused kernel counts for one of the layers in it."
+    return Section(columns=columns, rows=rows, notes=[note])

@@ -1,0 +1,85 @@
+"""A case's object in results.json."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opscope.analysis.layers import by_layer, layer_label
+from opscope.analysis.result import Row
+from opscope.bench.case import Case
+from opscope.errors import OpscopeError
+from opscope.report.table import columns_as_csv, source_warnings
+from opscope.sources import load_store
+
+_PERCENTILES = {"median_ms": 50, "p99_ms": 99, "p25_ms": 25, "p75_ms": 75, "min_ms": 0, "max_ms": 100}
+_FIGURES = (*_PERCENTILES, "mean_ms", "samples_per_s", "setup_ms", "peak_memory_bytes", "peak_device_bytes")
+_LISTS = ("top_layers", "layer_gains", "warnings", "layers", "times_ms")
+_TOO_LONG_FOR_A_CELL = ("layers", "times_ms")
+_TOP_LAYERS = 5
+
+
+def blank_result(name: str, case: Case) -> Row:
+    return {
+        "name": name,
+        **case._asdict(),
+        "network": case.network.name,
+        "model": case.network.model,
+        "engine": case.engine,
+        "status": "not run",
+        **dict.fromkeys(("error", *_FIGURES, "baseline", "speedup", "capture", "graph", "log", "version")),
+        **{key: [] for key in _LISTS},
+    }
+
+
+def take_in(result: Row, outcome: dict[str, Any], capture: Path) -> None:
+    """Fill a result from what its process reported and recorded."""
+    result.update({"status": "ok"} | {key: value for key, value in outcome.items() if key in result})
+    if times := result["times_ms"]:
+        result.update({key: float(np.percentile(times, rank)) for key, rank in _PERCENTILES.items()})
+        result["mean_ms"] = float(np.mean(times))
+        result["samples_per_s"] = result["batch_size"] * 1000 / result["median_ms"]
+    if outcome.get("finished"):
+        try:
+            _add_layers(result, capture, outcome["profiled"])
+        except OpscopeError as error:
+            result.update(status="failed", error=f"while reading its capture: {error}")
+
+
+def results_csv(results: Sequence[Row]) -> str:
+    keys = [key for key in results[0] if key not in _TOO_LONG_FOR_A_CELL]
+    cells = [result | {"input_shape": "x".join(map(str, result["input_shape"] or ()))} for result in results]
+    return columns_as_csv({key: [row[key] for row in cells] for key in keys})
+
+
+def _add_layers(result: Row, capture: Path, iterations: int) -> None:
+    store = load_store([capture])
+    found = by_layer(store)
+    result["warnings"] += source_warnings(store)
+    if not found.rows:
+        result["warnings"].append("its profile has no layers; `opscope stats` lists its operators.")
+        return
+    # The slowest model comes first. Any other is a helper, such as a loss.
+    rows = [row for row in found.rows if row["model"] == found.rows[0]["model"]]
+    total, own = ("device_us", "device_self_us") if "device_us" in rows[0] else ("total_us", "self_us")
+    result["layers"] = [
+        {
+            "name": row["name"],
+            "type": row["type"],
+            "depth": row["depth"],
+            "total_ms": row[total] / iterations / 1000,
+            "self_ms": row[own] / iterations / 1000,
+        }
+        for row in rows
+    ]
+    result["top_layers"] = [
+        {
+            "name": row["name"] or layer_label(row, False),
+            "type": row["type"],
+            "self_ms": row[own] / iterations / 1000,
+            "share": row[own] / rows[0][total],
+        }
+        for row in sorted(rows, key=lambda row: -row[own])[:_TOP_LAYERS]
+        if row[own]
+    ]

@@ -1,0 +1,44 @@
+"""`python -m opscope.bench.worker export|measure SCRATCH`"""
+
+import contextlib
+import ctypes
+import re
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from opscope.bench.job import Job
+from opscope.bench.worker.measure import measure
+from opscope.errors import OpscopeError
+
+_PR_SET_PDEATHSIG = 1
+_OUT_OF_MEMORY = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|failed to allocate", re.IGNORECASE
+)
+
+
+def main(task: str, scratch: str) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    job = Job.load(scratch)
+    with contextlib.suppress(OSError):
+        # When memory runs out, the kernel should end this case and not the user's other work.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    try:
+        if task == "export":
+            from opscope.bench.worker.torch_workload import export_onnx
+
+            export_onnx(job)
+        else:
+            measure(job)
+    except Exception as error:
+        traceback.print_exc()
+        cause = str(error) if isinstance(error, OpscopeError) else f"{type(error).__name__}: {error}"
+        status = "out of memory" if _OUT_OF_MEMORY.search(cause) else "failed"
+        job.report(status=status, error=cause.partition("\n")[0][:400])
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
