@@ -20,10 +20,13 @@ PyObject* label_tensor(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* live_tensors(PyObject*, PyObject*) {
+PyObject* live_tensors(PyObject*, PyObject* arguments) {
+  long long from = INT64_MIN, until = INT64_MAX;
+  if (!PyArg_ParseTuple(arguments, "|LL", &from, &until)) return nullptr;
   Owned list(PyList_New(0));
   if (!list) return nullptr;
   for (const auto& [address, event] : ledger::alive()) {
+    if (event.start < from || event.start >= until) continue;
     const Owned item(Py_BuildValue("NLLI", PyLong_FromVoidPtr(const_cast<void*>(address)),
                                    static_cast<long long>(event.start),
                                    static_cast<long long>(event.field[1]), static_cast<Id>(event.field[4])));
@@ -46,7 +49,7 @@ PyObject* use_meter(PyObject*, PyObject* arguments) {
 PyMethodDef kTensorMethods[] = {
     {"probe_api_address", probe_api_address, METH_NOARGS, nullptr},
     {"label_tensor", label_tensor, METH_VARARGS, nullptr},
-    {"live_tensors", live_tensors, METH_NOARGS, nullptr},
+    {"live_tensors", live_tensors, METH_VARARGS, nullptr},
     {"use_meter", use_meter, METH_VARARGS, nullptr},
     {},
 };

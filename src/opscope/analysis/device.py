@@ -16,7 +16,7 @@ from opscope.units import counted
 
 # A shorter gap before a kernel that was already queued is the device's own cost of starting one.
 KERNEL_GAP_NS = 30_000
-_WORK = (SpanKind.KERNEL, SpanKind.COPY, SpanKind.COLLECTIVE_KERNEL)
+WORK = (SpanKind.KERNEL, SpanKind.COPY, SpanKind.COLLECTIVE_KERNEL)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def device_work(store: Store) -> Iterator[DeviceWork]:
     for number, track in store.dimensions.tracks.items():
         streams[track.process][track.device or ""].append(number)
     kinds = np.array([0, *(name.kind for name in store.dimensions.names)], np.int64)
-    is_work = f"name IN (SELECT id FROM names WHERE {one_of('kind', _WORK)})"
+    is_work = f"name IN (SELECT id FROM names WHERE {one_of('kind', WORK)})"
     for process in sorted(streams, key=lambda process: (processes[process].rank or 0, process)):
         threads = streams[process].pop("", [])
         for device, tracks in sorted(streams[process].items(), key=lambda item: (len(item[0]), item[0])):
@@ -66,7 +66,7 @@ def device_work(store: Store) -> Iterator[DeviceWork]:
 def device_figures(work: DeviceWork) -> Row:
     """Times are unions over all streams, so kernels that run side by side count once."""
     window = int(work.end.max() - work.start[0])
-    busy, compute = work.cover(*_WORK).total, work.cover(SpanKind.KERNEL)
+    busy, compute = work.cover(*WORK).total, work.cover(SpanKind.KERNEL)
     communication = work.cover(SpanKind.COLLECTIVE_KERNEL)
     overlap = (compute & communication).total
     return {

@@ -1,12 +1,139 @@
 """The verdict on a recording. Each kind of finding is one rule in a module of its own."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from opscope.analysis.device import device_work
+from opscope.analysis.findings import (
+    device_idle,
+    dispatch_bound,
+    dominant_layer,
+    exposed_communication,
+    gc_pause,
+    input_bound,
+    memory_growth,
+    oversubscription,
+    recompilation,
+    straggler,
+    thresholds,
+)
 from opscope.analysis.findings.finding import Explanation, Finding, Where
-from opscope.analysis.steps import find_steps
+from opscope.analysis.findings.run import Run
+from opscope.analysis.steps import NO_STEPS, find_steps
 from opscope.tables.store import Store
+from opscope.units import counted, format_time
 
 __all__ = ["Explanation", "Finding", "Where", "explain"]
 
+_MOST_PROCESSES = 8  # whose own timelines are searched; ranks run the same code
+# A finding of the first kind is the cause of what the others would report, in the same process.
+_EXPLAINS = {
+    "recompilation": {"dominant-layer", "input-bound", "dispatch-bound", "gc-pause"},
+    "dispatch-bound": {"dominant-layer"},
+    "gc-pause": {"dominant-layer"},
+}
+_NEEDS = {
+    "allocations": "memory-growth (no tensor memory)",
+    "layer_calls": "dominant-layer (no layers)",
+    "spans": "dispatch-bound (no operators)",
+    "samples": "input that no DataLoader loads, and the names of functions (no sampled stacks)",
+}
+
 
 def explain(store: Store) -> Explanation:
-    steps = max(map(len, find_steps(store)), default=0)
-    return Explanation("not enough data", "Not enough data: no rule applies to this recording.", steps)
+    return store.derived(_explain)
+
+
+def _explain(store: Store) -> Explanation:
+    everyone = [Run(store, steps) for steps in find_steps(store)]
+    if not everyone:
+        return Explanation("not enough data", "Not enough data: no steps were found.", 0, warnings=[NO_STEPS])
+    longest = max(everyone, key=lambda run: len(run.steps))
+    steps = len(longest.steps)
+    runs = [run for run in everyone if run.is_long_enough]
+    warnings: list[str] = []
+    found = [*_on_devices(store, everyone), *_on_hosts(runs, everyone, warnings)]
+    findings = sorted(_merged(found), key=lambda finding: -finding.share)
+    if not runs:
+        scant = (
+            f"{counted(steps, 'step')}, {len(longest.start)} of them steady, where a verdict needs "
+            f"{thresholds.LEAST_STEADY_STEPS} steady ones. Record a longer run."
+        )
+        if not findings:
+            return Explanation("not enough data", f"Not enough data: {scant}", steps)
+        warnings.append(f"Little could be checked: there {'is' if steps == 1 else 'are'} {scant}")
+    else:
+        warnings += _unchecked(store, runs)
+    ranks = len({run.process.rank for run in everyone})
+    pace = format_time(float(np.median(longest.end - longest.start)) / 1000)
+    scope = f"{counted(steps, 'step')} of {pace}{f' on each of {ranks} ranks' if ranks > 1 else ''}"
+    warnings = list(dict.fromkeys(warnings))
+    if not findings:
+        return Explanation("healthy", f"Healthy: no problem found in {scope}.", steps, warnings=warnings)
+    return Explanation(
+        "problems", f"{counted(len(findings), 'problem')} in {scope}.", steps, findings, warnings
+    )
+
+
+def _on_devices(store: Store, runs: list[Run]) -> Iterator[Finding]:
+    by_process = {run.steps.process: run for run in runs}
+    for work in device_work(store):
+        if run := by_process.get(work.process):
+            yield from _of(
+                run, [device_idle.find(run, work), exposed_communication.find_on_device(run, work)]
+            )
+
+
+def _on_hosts(runs: list[Run], everyone: list[Run], warnings: list[str]) -> Iterator[Finding]:
+    late, crowded = straggler.find(runs), oversubscription.find(runs)
+    yield from filter(None, [late, crowded])
+    searched = runs[:: -(-len(runs) // _MOST_PROCESSES) or 1]
+    if not late and not crowded:
+        yield from filter(None, [exposed_communication.find_on_host(searched)])
+    for run in everyone:
+        found = [recompilation.find(run), memory_growth.find(run, warnings)]
+        # Beside a straggler, the slow rank's time is that finding's evidence, and the others' is distorted.
+        if not late and any(run is other for other in searched):
+            found += [rule.find(run) for rule in (input_bound, gc_pause, dispatch_bound, dominant_layer)]
+        yield from _causes(list(_of(run, found)))
+    if len(searched) < len(runs):
+        warnings.append(
+            f"Input, layers and operators were checked in {len(searched)} of {len(runs)} processes."
+        )
+
+
+def _of(run: Run, found: Iterable[Finding | None]) -> Iterator[Finding]:
+    for finding in filter(None, found):
+        yield replace(finding, where=finding.where._replace(rank=run.process.rank))
+
+
+def _causes(found: list[Finding]) -> list[Finding]:
+    effects = {kind for finding in found for kind in _EXPLAINS.get(finding.kind, ())}
+    shares = {finding.kind: finding.share for finding in found}
+    # A function that builds a batch out of tiny operators is reported once, as input.
+    if shares.get("input-bound", 0) + shares.get("dispatch-bound", 0) > 1:
+        effects.add("dispatch-bound")
+    return [finding for finding in found if finding.kind not in effects]
+
+
+def _merged(found: list[Finding]) -> Iterator[Finding]:
+    """Ranks that have the same problem share one finding: that of the rank where it is largest."""
+    alike: dict[object, list[Finding]] = {}
+    for finding in found:
+        where = finding.where
+        alike.setdefault((finding.kind, where.function, where.layer, where.holder), []).append(finding)
+    for group in alike.values():
+        worst = max(group, key=lambda finding: finding.share)
+        if others := len({finding.where.rank for finding in group}) - 1:
+            worst = replace(worst, evidence=f"{worst.evidence} The same on {counted(others, 'other rank')}.")
+        yield worst
+
+
+def _unchecked(store: Store, runs: list[Run]) -> list[str]:
+    missing = [what for table, what in _NEEDS.items() if not store.row_counts[table]]
+    most = max(len(run.start) for run in runs)
+    if store.row_counts["allocations"] and most < thresholds.LEAST_GROWTH_STEPS:
+        missing.append(f"memory-growth (it needs {thresholds.LEAST_GROWTH_STEPS} steady steps)")
+    return [f"Not checked: {'; '.join(missing)}."] if missing else []

@@ -1,0 +1,139 @@
+"""So many tiny operators that calling them costs more than their arithmetic."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.analysis.findings import culprits, thresholds
+from opscope.analysis.findings.finding import Finding, Where
+from opscope.analysis.findings.run import Run
+from opscope.analysis.intervals import Times, union
+from opscope.analysis.selection import names_of_kind, one_of
+from opscope.kinds import Phase, SpanKind
+from opscope.units import format_share, format_time
+
+_MOST_OPERATORS = 1_000_000  # of a longer run, a stretch of steps from its middle is looked at
+_MOST_STEPS = 400
+
+
+class _Operators(NamedTuple):
+    """The outermost ones, by start. `dur` and `lead`, the time since the one before, are typical values."""
+
+    start: Times
+    end: Times
+    name: Times
+    layer: Times
+    step: Times
+    dur: Times
+    lead: Times
+
+
+def find(run: Run) -> Finding | None:
+    if 2 * (run.device_busy & run.moments).total > run.moments.total or not (found := _read(run)):
+        return None
+    steps = len(np.unique(found.step))
+    # Tiny operators that load a batch are the input's problem.
+    tiny = (found.dur <= thresholds.TINY_OPERATOR_NS) & ~run.during(Phase.DATA).contains(found.start)
+    in_backward = run.during(Phase.BACKWARD).contains(found.start)
+    in_optimizer = (run.during(Phase.OPTIMIZER) - run.during(Phase.FORWARD)).contains(
+        found.start
+    ) & ~in_backward
+    issued = tiny & ~in_backward & ~in_optimizer
+
+    def per_step(chosen: NDArray[np.bool_]) -> int:
+        return int(np.median(np.bincount(found.step - found.step[0], chosen)))
+
+    by_optimizer = per_step(tiny & in_optimizer) >= max(
+        thresholds.FLOOD_OPTIMIZER_OPERATORS, 2 * per_step(issued)
+    )
+    if per_step(issued) < thresholds.FLOOD_OPERATORS and not by_optimizer:
+        return None
+    flood = tiny & (in_optimizer if by_optimizer else ~in_optimizer)
+    # The Python between two tiny operators is part of their cost, and a longer pause is something else.
+    cost = found.dur + np.minimum(found.lead, thresholds.TINY_OPERATOR_NS)
+    share = float(cost[flood].sum() / max((found.dur + found.lead).sum(), 1))
+    if share < thresholds.FLOOD_SHARE:
+        return None
+    blamed = flood & ~in_backward
+    where, caller = _issuer(run, found, blamed)
+    common = run.store.dimensions.names[int(np.bincount(found.name[blamed]).argmax())].name
+    evidence = (
+        f"A step runs {per_step(flood):,} operators of typically {format_time(np.median(found.dur[flood]) / 1000)}"
+        f", most often {common}. With the Python between them they take {run.in_words(share)}."
+    )
+    if backward := per_step(flood & in_backward):
+        evidence += f" {backward:,} of them are the backward pass of the others."
+    if caller:
+        evidence += f" {where.function} is called from {caller}."
+    advice = (
+        "Pass foreach=True or fused=True to the optimizer, or join the many small parameters into a few."
+        if by_optimizer
+        else f"Replace the loop{f' in or around {where.function}' if where.function else ''} with operations on "
+        "whole tensors or a fused module (nn.GRU, nn.LSTM), or compile it with torch.compile. A larger batch "
+        "also does more work in the same number of calls."
+    )
+    cause = f"{format_share(share)} of each step goes to calling tiny operators."
+    figures = {"operators_per_step": per_step(flood)}
+    return Finding("dispatch-bound", share, cause, evidence, advice, where, figures) if steps > 1 else None
+
+
+def _read(run: Run) -> _Operators | None:
+    store = run.store
+    outermost = (
+        f"FROM spans WHERE {one_of('track', run.threads)} AND depth = 0 "
+        f"AND {one_of('name', names_of_kind(store, SpanKind.OPERATOR))} AND start >= ? AND start < ?"
+    )
+    ((count,),) = store.rows(f"SELECT count(*) {outermost}", run.steps.steady_window)
+    if 2 * count < thresholds.FLOOD_OPERATORS * len(run.start):
+        return None
+    steps = min(max(_MOST_OPERATORS * len(run.start) // count, 3), _MOST_STEPS, len(run.start))
+    chosen = slice((len(run.start) - steps) // 2, (len(run.start) + steps) // 2)
+    first, last = run.start[chosen], run.end[chosen]
+    rows = store.columns(
+        f"SELECT start, dur, name, layer, track {outermost}", (int(first[0]), int(last.max()))
+    )
+    # Another thread's operators, such as a producer's, are not on the step's path. Backward's are.
+    kept = np.isin(rows["track"], run.stepping_tracks) | run.during(Phase.BACKWARD).contains(rows["start"])
+    kept = np.flatnonzero(kept & run.moments.contains(rows["start"]))
+    if not len(kept):
+        return None
+    order = kept[np.argsort(rows["start"][kept], kind="stable")]
+    start, dur, name, layer = (rows[key][order].astype(np.int64) for key in ("start", "dur", "name", "layer"))
+    step = np.searchsorted(first, start, "right") - 1
+    before = np.concatenate([first[:1], np.maximum.accumulate(start + dur)[:-1]])
+    lead = np.maximum(run.moments.within(np.minimum(before, start), start), 0)
+    same = _same_call(name << 32 | layer, step)
+    return _Operators(start, start + dur, name, layer, step, _typical(dur, same), _typical(lead, same))
+
+
+def _same_call(kind: Times, step: Times) -> Times:
+    """A number that the n-th call of one operator in one layer has in every step."""
+    kind = np.unique(kind, return_inverse=True)[1]
+    order = np.lexsort([step, kind])
+    position = np.arange(len(order))
+    opens = np.concatenate([[True], (np.diff(kind[order]) != 0) | (np.diff(step[order]) != 0)])
+    ordinal = np.empty_like(position)
+    ordinal[order] = position - np.maximum.accumulate(np.where(opens, position, 0))
+    return np.asarray(np.unique(kind.astype(np.int64) << 32 | ordinal, return_inverse=True)[1], np.int64)
+
+
+def _typical(values: Times, same: Times) -> Times:
+    """Each call's median over the steps. A busy machine interrupts other calls in each step."""
+    counts = np.bincount(same)
+    middle = np.cumsum(counts) - counts + (counts - 1) // 2
+    return np.asarray(values[np.lexsort([values, same])][middle][same], np.int64)
+
+
+def _issuer(run: Run, found: _Operators, blamed: NDArray[Any]) -> tuple[Where, str | None]:
+    store = run.store
+    start = found.start[blamed]
+    moments = union(start - np.minimum(found.lead[blamed], thresholds.TINY_OPERATOR_NS), found.end[blamed])
+    seen = culprits.allocating(store, run.stepping_tracks, moments)
+    if 4 * culprits.total(seen) < len(start):  # views and updates in place make no tensors
+        seen = culprits.sampled(store, run.stepping_tracks, moments) or seen
+    culprit = culprits.blame(store, seen)
+    counts = np.bincount(found.layer[blamed])
+    layer = int(counts.argmax()) if 2 * counts.max() > len(start) else 0
+    name = (store.dimensions.layers[layer].name or None) if layer else None
+    return (culprit.where if culprit else Where())._replace(layer=name), culprit.caller if culprit else None

@@ -1,0 +1,166 @@
+"""One layer, among many that should be its like, takes most of the model's time."""
+
+import re
+from typing import NamedTuple
+
+from opscope.analysis.findings import culprits, thresholds
+from opscope.analysis.findings.finding import Finding
+from opscope.analysis.findings.run import Run
+from opscope.analysis.intervals import union
+from opscope.analysis.layers import by_layer
+from opscope.analysis.result import Row
+from opscope.analysis.selection import one_of, selected
+from opscope.kinds import LayerCall, SampleState
+from opscope.units import counted, format_share, format_time
+
+_DENSE = re.compile(r"(Lazy|NonDynamicallyQuantizable)?Linear$|Embedding(Bag)?$|Dense$|Gemm$|MatMul$")
+_STANDARD = re.compile(
+    _DENSE.pattern + r"|(Lazy)?Conv(Transpose)?(\d[dD])?$|(LSTM|GRU|RNN)(Cell)?$|MultiheadAttention$"
+)
+# Layers that are cheap by nature, and so no measure for another.
+_LIGHT = re.compile(
+    r"LU\d?$|Norm|Pool|Drop|Flatten|Identity|Softmax|Loss$|Tanh|Sigmoid|Activation|swish|Relu", re.I
+)
+_MOST_OF_ITS_PARENT = 0.7
+_MOST_OF_THE_LAYERS = 1 / 3  # a block with more of the layers than this is the model, and no part of it
+
+
+class _Layer(NamedTuple):
+    row: Row
+    time: float  # with its parts, in microseconds
+    parts: list["_Layer"]
+
+    def leaves(self) -> list["_Layer"]:
+        return [leaf for part in self.parts for leaf in part.leaves()] if self.parts else [self]
+
+
+def find(run: Run) -> Finding | None:
+    rows = by_layer(run.store, run.selection).rows
+    if not rows:
+        return None
+    key = "device_us" if run.device_busy and "device_us" in rows[0] else "total_us"
+    models = _trees(rows, key)
+    model_time = sum(model.time for model in models)
+    chain = _descend(models, model_time)
+    if len(chain) < 2:
+        return None
+    layer = chain[-1]
+    siblings = [part for outer in chain[:-1] for part in outer.parts] + models
+    others = [leaf for part in siblings if not any(part is c for c in chain) for leaf in part.leaves()]
+    rivals = [part for part in chain[-2].parts if part is not layer] if layer.parts else []
+    rival = max(others + rivals, key=lambda other: other.time, default=None)
+    share = min(layer.time * 1000 / run.moments.total, 1)
+    if (
+        rival is None
+        or layer.time < thresholds.LAYER_LEAD * rival.time
+        or share < thresholds.LAYER_STEP_SHARE
+    ):
+        return None
+    if not _is_out_of_place(run, layer, others, share, layer.time / model_time):
+        return None
+    return _describe(run, layer, rival, share, model_time, len(others))
+
+
+def _trees(rows: list[Row], key: str) -> list[_Layer]:
+    models: list[_Layer] = []
+    open_layers: list[_Layer] = []
+    for row in rows:
+        del open_layers[row["depth"] :]
+        layer = _Layer(row, row[key], [])
+        if row["total_us"] or row[key]:
+            (open_layers[-1].parts if open_layers else models).append(layer)
+        open_layers.append(layer)
+    return models
+
+
+def _descend(models: list[_Layer], model_time: float) -> list[_Layer]:
+    """From the slowest model down to the deepest layer that still accounts for the time."""
+    chain: list[_Layer] = []
+    parts = models
+    while parts:
+        slowest = max(parts, key=lambda part: part.time)
+        dominates = slowest.time >= thresholds.LAYER_MODEL_SHARE * model_time > 0
+        if not dominates and not (len(chain) > 1 and slowest.time >= _MOST_OF_ITS_PARENT * chain[-1].time):
+            break
+        chain.append(slowest)
+        parts = slowest.parts
+    return chain
+
+
+def _is_out_of_place(run: Run, layer: _Layer, others: list[_Layer], share: float, model_share: float) -> bool:
+    """Some layer is always the largest. In a small model, or where the data sets its size, that is normal."""
+    peers = [other for other in others if not _LIGHT.search(other.row["type"] or "")]
+    kind = layer.row["type"] or ""
+    does_its_own_work = 2 * sum(part.time for part in layer.parts) < layer.time
+    if does_its_own_work and kind and not _STANDARD.match(kind):
+        return len(peers) >= 2  # an activation, a norm or the user's own code, slower than those with weights
+    if layer.parts and len(layer.leaves()) > _MOST_OF_THE_LAYERS * (len(others) + len(layer.leaves())):
+        return False
+    if len(peers) < thresholds.LAYER_PEERS - (model_share >= thresholds.SMALL_MODEL_SHARE):
+        return False
+    is_dense = any(_DENSE.match(leaf.row["type"] or "") for leaf in layer.leaves())
+    if is_dense and _is_at_an_edge(run, layer, peers):
+        return share >= thresholds.EDGE_LAYER_STEP_SHARE and len(peers) > thresholds.LAYER_PEERS
+    return True
+
+
+def _is_at_an_edge(run: Run, layer: _Layer, peers: list[_Layer]) -> bool:
+    first_calls: dict[tuple[str, str], int] = {}
+    for number, start in run.store.rows(
+        f"SELECT layer, min(start) FROM {selected(run.store, 'layer_calls', run.selection)} WHERE layer > 0 "
+        f"AND kind IN ({LayerCall.FORWARD:d}, {LayerCall.FORWARD_PIECE:d}) GROUP BY layer ORDER BY 2 DESC"
+    ):
+        called = run.store.dimensions.layers[number]
+        first_calls[called.model, called.name] = start
+
+    def moments(layers: list[_Layer]) -> list[int]:
+        return [
+            first_calls[key] for one in layers if (key := (one.row["model"], one.row["name"])) in first_calls
+        ]
+
+    own, rest = moments(layer.leaves()), moments(peers)
+    return not own or not rest or min(own) < min(rest) or max(own) > max(rest)
+
+
+def _describe(
+    run: Run, layer: _Layer, rival: _Layer, share: float, model_time: float, others: int
+) -> Finding:
+    store, row, steps = run.store, layer.row, len(run.start)
+    name, kind = row["name"], row["type"] or "layer"
+    numbers = [
+        n for n, one in store.dimensions.layers.items() if (one.model, one.name) == (row["model"], name)
+    ]
+    calls = store.columns(
+        f"SELECT start, dur FROM layer_calls WHERE {one_of('track', run.stepping_tracks)} "
+        f"AND {one_of('layer', numbers)} AND kind = {LayerCall.FORWARD:d}"
+    )
+    forward = union(calls["start"], calls["start"] + calls["dur"]) & run.moments
+    seen = culprits.sampled(store, run.stepping_tracks, forward)
+    in_python = 2 * culprits.total(a for a in seen if a.state != SampleState.OPERATOR) > culprits.total(seen)
+    where = culprits.place(store, seen or culprits.allocating(store, run.stepping_tracks, forward))
+    prefix = "device_" if run.device_busy and "device_us" in row else ""
+    evidence = (
+        f"It takes {run.in_words(share)} (forward {format_time(row[f'{prefix}forward_us'] / steps)}, backward "
+        f"{format_time(row[f'{prefix}backward_us'] / steps)}), {format_share(layer.time / model_time)} of the "
+        f"model's time. The slowest of the {counted(others, 'other layer')}, "
+        f"{rival.row['name'] or rival.row['model']}, takes {format_time(rival.time / steps)}."
+    )
+    if in_python and not prefix and 2 * row["forward_us"] > row["total_us"]:
+        advice = (
+            f"Its time goes to Python code or waiting, not to operators: take that out of {name}'s forward."
+        )
+    elif "Conv" in kind:
+        advice = (
+            "Check its kernel size, channels and input resolution (`opscope run --shapes` shows them). Try a "
+            "smaller kernel, a stride, or a depthwise convolution (groups) followed by a 1x1."
+        )
+    elif _DENSE.match(kind):
+        advice = (
+            "Check its width (`opscope run --shapes` shows it). Narrow it, or factor it into two thin layers."
+        )
+    else:
+        advice = (
+            "Check the sizes that it works on (`opscope run --shapes`), and shrink them or use a fused form."
+        )
+    cause = f"Layer {name} ({kind}) takes {format_share(share)} of each step, forward plus backward."
+    return Finding("dominant-layer", share, cause, evidence, advice, where._replace(layer=name))

@@ -1,0 +1,71 @@
+"""More compute threads than CPUs to run them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opscope.analysis.findings import thresholds
+from opscope.analysis.findings.finding import Finding, Where
+from opscope.analysis.findings.run import Run, fact
+from opscope.analysis.selection import with_helpers
+from opscope.units import counted, format_share
+
+
+def find(runs: Sequence[Run]) -> Finding | None:
+    found = (_judge(run, runs) for run in runs if fact(_reading(run), "threads", int, 1) > 1)
+    return max(filter(None, found), key=lambda finding: finding.share, default=None)
+
+
+def _reading(run: Run) -> dict[str, Any]:
+    return [{}, *run.notes("threads")][-1]
+
+
+def _cpus(run: Run) -> set[int]:
+    return {cpu for cpu in fact(_reading(run), "cpus", list, []) if type(cpu) is int}
+
+
+def _shares_cpus(run: Run, other: Run) -> bool:
+    (start, end), (other_start, other_end) = run.steps.steady_window, other.steps.steady_window
+    together = run.process.host == other.process.host and start < other_end and other_start < end
+    return together and bool(not _cpus(other) or _cpus(run) & _cpus(other))
+
+
+def _judge(run: Run, runs: Sequence[Run]) -> Finding | None:
+    neighbours = [other for other in runs if other is run or _shares_cpus(run, other)]
+    threads = sum(fact(_reading(other), "threads", int, 1) for other in neighbours)
+    allowed = len(set().union(*map(_cpus, neighbours)))
+    quota = fact(_reading(run), "quota", int | float, allowed)
+    cpus = min(allowed, quota)
+    if not cpus > 0 or threads < thresholds.THREADS_PER_CPU * max(cpus, 1):
+        return None
+    running, queued = (_since_first_reading(run, key) for key in ("running_ns", "queued_ns"))
+    # A quota stops a whole container at once, which the scheduler does not count as standing in line.
+    if running > 0 and quota >= allowed:
+        share = queued / (running + queued)
+        harm = f"They stand in line for a CPU {format_share(share)} of the time that they are ready to run."
+    else:
+        computing = run.share(run.part("forward") + run.part("backward") + run.part("optimizer"))
+        share = computing * (1 - cpus / threads)
+        harm = "The share is an estimate, from the step's compute time and these two numbers."
+    if share < thresholds.QUEUED_SHARE or run.device_busy:
+        return None
+    own = fact(_reading(run), "threads", int)
+    evidence = f"torch.get_num_threads() is {own}"
+    evidence += f", in one of {len(neighbours)} processes that train on this host" if neighbours[1:] else ""
+    evidence += f", and {'the CPU quota' if quota < allowed else 'the number of CPUs'} is {cpus:g}. {harm}"
+    if workers := len(with_helpers(run.store, run.steps.process)) - 1:
+        evidence += f" It also started {counted(workers, 'worker')}."
+    fitting = max(int(cpus // len(neighbours)), 1)
+    return Finding(
+        "thread-oversubscription",
+        share,
+        f"{threads} compute threads compete for {cpus:g} CPU{'' if cpus == 1 else 's'}.",
+        evidence,
+        f"Call torch.set_num_threads({fitting}), or set OMP_NUM_THREADS={fitting}.",
+        Where(),
+        {"threads": threads, "cpus": cpus},
+    )
+
+
+def _since_first_reading(run: Run, key: str) -> int:
+    readings = [fact(note, key, int) for note in run.notes("threads") if fact(note, key, int) is not None]
+    return max(int(readings[-1] - readings[0]), 0) if readings else 0

@@ -1,0 +1,51 @@
+"""Every number that decides a verdict. docs/explain.md lists them, and a test keeps the two alike."""
+
+# Enough data
+LEAST_STEADY_STEPS = 4
+LEAST_DEVICE_EVENTS = 100  # a device is judged from even one marked step, if it has this many
+
+# input-bound
+INPUT_SHARE = 0.35
+LEAST_SAMPLES = 8  # before sampled stacks alone may blame a function
+TRACED_CALL_NS = 150  # what --python adds to a call, which is taken off the time of Python code
+
+# memory-growth
+LEAST_GROWTH_STEPS = 8
+LEAST_RISES = 3
+GROWTH_PER_STEP_BYTES = 16 * 1024
+GROWTH_IN_ALL_BYTES = 32 * 1024 * 1024  # growth this large counts however slow it is
+KEPT_PACE = 0.7  # late growth against early growth; a cache that fills slows down
+
+# dispatch-bound
+TINY_OPERATOR_NS = 40_000
+FLOOD_OPERATORS = 250  # a step, from the program's own code
+FLOOD_OPTIMIZER_OPERATORS = 3000  # a step, from an optimizer, which issues about ten for each parameter
+FLOOD_SHARE = 0.5
+
+# dominant-layer
+LAYER_STEP_SHARE = 0.3
+LAYER_MODEL_SHARE = 0.5
+LAYER_LEAD = 4  # times the next slowest layer
+LAYER_PEERS = 4  # other layers with weights; with one fewer, SMALL_MODEL_SHARE applies
+SMALL_MODEL_SHARE = 0.75
+EDGE_LAYER_STEP_SHARE = 0.8  # for a first or last dense layer, whose size the data dictates
+
+# straggler
+STRAGGLER_SHARE = 0.2
+STRAGGLER_LEAD = 5  # times as much waiting caused as suffered
+
+# recompilation
+LEAST_RECOMPILES = 3  # of one function; one for dynamic shapes and one for evaluation are normal
+RECOMPILE_SHARE = 0.1
+
+# device-idle, exposed-communication
+DEVICE_IDLE_SHARE = 0.3
+DEVICE_COMMUNICATION_SHARE = 0.2
+HOST_COMMUNICATION_SHARE = 0.4
+
+# gc-pause
+GC_SHARE = 0.15
+
+# thread-oversubscription
+THREADS_PER_CPU = 1.5
+QUEUED_SHARE = 0.25

@@ -1,0 +1,190 @@
+"""Walks from the program's variables to what they hold, and names the way there.
+
+No code of the program runs: objects are judged by `type()` and opened as the garbage collector opens them.
+"""
+
+import functools
+import gc
+import sys
+import types
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from opscope import _native
+from opscope.kinds import Origin
+
+MOST_ITEMS = 256  # of a longer container, this many at each end are looked at
+_LIBRARY_DEPTH = 12  # references followed from a variable; deeper ones are the inner workings of something
+_CLOSED = (
+    types.ModuleType,
+    types.FrameType,
+    types.CodeType,
+    types.BuiltinFunctionType,
+    str,
+    bytes,
+    int,
+    float,
+)
+_CAPACITIES = ("capacity", "maxlen", "max_len", "maxsize", "max_size", "buffer_size", "limit")
+_LRU_CACHE = type(functools.lru_cache(len))
+
+
+class Variable(NamedTuple):
+    name: str
+    value: object
+    code: types.CodeType | None  # None for a global
+    namespace: dict[str, Any]  # the globals of its module
+
+
+class Reached(NamedTuple):
+    value: object
+    parent: "Reached | None"
+    variable: Variable
+    depth: int
+
+    def path(self) -> list["Reached"]:
+        return [*(self.parent.path() if self.parent else []), self]
+
+
+def is_users(file: object) -> bool:
+    return type(file) is str and _native.origin_of(file) == Origin.USER
+
+
+def running_frames() -> list[types.FrameType]:
+    """Of every thread, this one first, and innermost first."""
+    frames = []
+    for innermost in (sys._getframe(), *sys._current_frames().values()):
+        frame: types.FrameType | None = innermost
+        while frame is not None and frame not in frames:
+            if _native.origin_of(frame.f_code.co_filename) != Origin.OPSCOPE:
+                frames.append(frame)
+            frame = frame.f_back
+    return frames
+
+
+def variables(frames: Sequence[types.FrameType]) -> Iterator[Variable]:
+    """The user's locals and globals. A trainer's library may own the model, so its `self` comes last."""
+    own = [frame for frame in frames if is_users(frame.f_code.co_filename)]
+    for frame in own:
+        for name, value in _native.frame_variables(frame).items():
+            yield Variable(name, value, frame.f_code, frame.f_globals)
+    modules = [vars(module) for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+    namespaces = [frame.f_globals for frame in own] + [m for m in modules if is_users(m.get("__file__"))]
+    for namespace in {id(namespace): namespace for namespace in namespaces}.values():
+        for name, value in list(namespace.items()):
+            if type(name) is str and not name.startswith("__"):
+                yield Variable(name, value, None, namespace)
+    for frame in frames:
+        if frame not in own and (value := _native.frame_variables(frame).get("self")) is not None:
+            yield Variable("self", value, frame.f_code, frame.f_globals)
+
+
+def walk(roots: Iterator[Variable], leaf: type, budget: int) -> list[Reached]:
+    """The instances of `leaf`, each by its shortest path, among the nearest `budget` objects."""
+    seen: set[int] = set()
+    found = []
+    waiting = deque(Reached(variable.value, None, variable, 0) for variable in roots)
+    while waiting:
+        reached = waiting.popleft()
+        value = reached.value
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if issubclass(type(value), leaf):
+            found.append(reached)
+        elif budget > 0 and reached.depth < _LIBRARY_DEPTH:
+            parts = [part for part in _parts(value) if gc.is_tracked(part) and id(part) not in seen]
+            budget -= len(parts) + 1
+            waiting.extend(Reached(part, reached, reached.variable, reached.depth + 1) for part in parts)
+    return found
+
+
+def attributes(value: object) -> dict[Any, Any]:
+    """An instance's or a class's own attributes, slots included."""
+    if issubclass(type(value), type):
+        return dict(vars(type)["__dict__"].__get__(value))
+    found: dict[Any, Any] = {}
+    for kind in vars(type)["__mro__"].__get__(type(value)):
+        for name, field in attributes(kind).items():
+            try:
+                if name == "__dict__" and type(field) is types.GetSetDescriptorType:
+                    found.update(dict.items(field.__get__(value)))
+                elif type(field) is types.MemberDescriptorType and not name.startswith("__"):
+                    found[name] = field.__get__(value)
+            except (AttributeError, TypeError):
+                continue  # an empty slot
+    return found
+
+
+def spell(path: Sequence[Reached]) -> tuple[str, str]:
+    """An expression for the end of a path, and the last name in it."""
+    text = name = path[0].variable.name
+    label: str | None = None
+    for at in range(1, len(path)):
+        owner, part = path[at - 1].value, path[at].value
+        if type(owner) is types.FunctionType and type(part) is types.CellType:
+            cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
+            text = name = next(free for free, cell in cells if cell is part)
+            continue
+        of_submodules, label = label == "_modules", _key_of(attributes(owner), part)
+        if label is None and issubclass(type(owner), dict):
+            key = _key_of(owner, part)
+            # An instance's `__dict__` and a module's `_modules` are both read with a dot.
+            if of_submodules or (at > 1 and _key_of(attributes(path[at - 2].value), part) is not None):
+                label = key
+            else:
+                text += "[...]" if key is None else f"[{key!r}]"
+        elif label is None and issubclass(type(owner), list | tuple | deque):
+            text += "[...]"
+        if label and label != "_modules":
+            text, name = (f"{text}[{label}]" if label.isdecimal() else f"{text}.{label}"), label
+    return text, name
+
+
+def limit_of(path: Sequence[Reached]) -> int | None:
+    """How many items the container at the end of a path will ever hold, where that is plain to see."""
+    container: Any = path[-1].value
+    kind = type(container)
+    if issubclass(kind, deque) and (most := vars(deque)["maxlen"].__get__(container)) is not None:
+        return int(most)
+    if kind is list and container and container[-1] is None:
+        return len(container)  # made at its full length, and filled in
+    for reached in path[-3:]:
+        owner: Any = reached.value
+        if type(owner) is _LRU_CACHE:
+            return _LRU_CACHE.cache_info(owner).maxsize
+        if kind in (list, dict, deque):
+            for name, most in attributes(owner).items():
+                if type(name) is str and name.lstrip("_") in _CAPACITIES and type(most) is int:
+                    return most if most >= len(container) else None
+    return None
+
+
+def _parts(value: Any) -> list[object]:
+    kind = type(value)
+    if issubclass(kind, _CLOSED):
+        return []
+    if kind is types.FunctionType:
+        if not is_users(value.__code__.co_filename):
+            return []
+        return [*(value.__closure__ or ()), value.__defaults__]
+    if issubclass(kind, type):
+        own = attributes(value)
+        module = sys.modules.get(name) if type(name := own.get("__module__")) is str else None
+        is_own = type(module) is types.ModuleType and is_users(vars(module).get("__file__"))
+        return list(own.values()) if is_own else []
+    if issubclass(kind, dict) and dict.__len__(value) > 2 * MOST_ITEMS:
+        return [*islice(dict.values(value), MOST_ITEMS), *islice(reversed(dict.values(value)), MOST_ITEMS)]
+    base: Any
+    for base in (list, deque):
+        if issubclass(kind, base) and base.__len__(value) > 2 * MOST_ITEMS:
+            return [*islice(base.__iter__(value), MOST_ITEMS), *islice(base.__reversed__(value), MOST_ITEMS)]
+    parts = gc.get_referents(value)
+    return parts if len(parts) <= 2 * MOST_ITEMS else parts[:MOST_ITEMS] + parts[-MOST_ITEMS:]
+
+
+def _key_of(mapping: Any, part: object) -> str | None:
+    items = list(islice(dict.items(mapping), 4096))
+    return next((key for key, value in items if value is part and type(key) is str), None)

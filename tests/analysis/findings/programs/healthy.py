@@ -1,0 +1,195 @@
+"""Programs with nothing to fix, each of which looks a little like one with a problem."""
+
+import functools
+import time
+from collections import deque
+
+import torch
+from parts import batch, even_mlp, fit, mlp, sgd, update
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, vocabulary, width=128):
+        super().__init__()
+        self.embed = nn.Embedding(vocabulary, width)
+        block = nn.TransformerEncoderLayer(width, 4, 2 * width, batch_first=True)
+        self.blocks = nn.TransformerEncoder(block, 2, enable_nested_tensor=False)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embed(tokens))).flatten(0, 1)
+
+
+def train_language_model(vocabulary):
+    model, tokens = LanguageModel(vocabulary), torch.randint(vocabulary, (8, 32))
+    fit(model, [(tokens, tokens.flatten())] * 7, torch.optim.AdamW(model.parameters()))
+
+
+def case_transformer():
+    train_language_model(200)
+
+
+def case_big_vocabulary():
+    train_language_model(6000)
+
+
+def case_wide_first_layer():
+    fit(mlp(3072, 256, 128, 64, 32, 10), [batch(128, 3072)] * 8)
+
+
+def case_two_layers():
+    fit(mlp(1024, 512, 10), [batch(128, 1024)] * 8)
+
+
+def case_one_hidden_layer_does_the_work():
+    fit(mlp(32, 768, 768, 10), [batch(128, 32)] * 8)
+
+
+def case_small_convolutions():
+    model = nn.Sequential(
+        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Linear(128, 10)),
+    )
+    fit(model, [batch(16, 1, 28, 28)] * 7)
+
+
+def case_tiny_model():
+    model = mlp(8, 16, 16, 10)
+    fit(model, (batch(4, 8) for _ in range(300)), torch.optim.Adam(model.parameters()))
+
+
+def case_inference():
+    model, inputs = even_mlp().eval(), torch.randn(256, 256)
+    predictions = []
+    with torch.no_grad():
+        for _ in range(30):
+            predictions.append(model(inputs).argmax(1))
+
+
+def case_accumulation():
+    model = even_mlp()
+    optimizer = sgd(model)
+    for number in range(40):
+        inputs, labels = batch(128, 256)
+        functional.cross_entropy(model(inputs), labels).backward()
+        if number % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def case_filling_cache():
+    cache = {}
+    fit(even_mlp(), (cache.setdefault(number % 20, batch(128, 256)) for number in range(30)))
+
+
+def case_unfilled_lru_cache():
+    cached = functools.lru_cache(500)(lambda number: batch(128, 256))
+    fit(even_mlp(), (cached(number) for number in range(24)))
+
+
+def keep_recent(recent):
+    model = even_mlp()
+    optimizer = sgd(model)
+    for _ in range(24):
+        inputs, labels = batch(128, 256)
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+        recent.append(inputs)
+
+
+def case_full_queue():
+    keep_recent(deque(maxlen=8))
+
+
+def case_unfilled_queue():
+    keep_recent(deque(maxlen=200))
+
+
+class ReplayBuffer:
+    def __init__(self, capacity):
+        self.capacity, self.items = capacity, []
+
+    def append(self, item):
+        self.items.append(item)
+        del self.items[: -self.capacity]
+
+
+def case_unfilled_replay_buffer():
+    keep_recent(ReplayBuffer(100))
+
+
+class Batches(Dataset):
+    def __init__(self):
+        self.inputs, self.labels = batch(256, 256)
+        self.cache = {}
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, (self.inputs + index, self.labels))
+
+
+def case_fast_loader_that_caches():
+    fit(even_mlp(), DataLoader(Batches(), batch_size=None))
+
+
+def case_validation_between_epochs():
+    model, data = even_mlp(), [batch(128, 256) for _ in range(8)]
+    optimizer = sgd(model)
+    for _ in range(4):
+        outputs = []
+        for inputs, labels in data:
+            update(optimizer, functional.cross_entropy(model(inputs), labels))
+            outputs.append(inputs.clone())
+        with torch.no_grad():
+            sum(model(inputs).mean() for inputs, _ in data).item()
+
+
+def case_losses_kept_after_backward():
+    model, losses, total = even_mlp(), [], 0
+    optimizer = sgd(model)
+    for number in range(24):
+        inputs, labels = batch(64 + 8 * number, 256)
+        loss = functional.cross_entropy(model(inputs), labels)
+        update(optimizer, loss)
+        losses.append(loss)
+        total += loss
+
+
+def report_progress():
+    time.sleep(0.03)
+
+
+def case_slow_logging_is_no_input():
+    model, (inputs, labels) = even_mlp(), batch(128, 256)
+    optimizer = sgd(model)
+    for _ in range(10):
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+        report_progress()
+
+
+def case_one_slow_batch():
+    def batches():
+        data = batch(128, 256)
+        for number in range(20):
+            time.sleep(0.5 * (number == 12))
+            yield data
+
+    fit(even_mlp(), batches())
+
+
+def case_functional_trunk():
+    weights, head = [torch.randn(384, 384, requires_grad=True) for _ in range(3)], nn.Linear(384, 10)
+    optimizer, (inputs, labels) = torch.optim.SGD([*weights, *head.parameters()], 0.01), batch(256, 384)
+
+    def trunk(x):
+        for weight in weights:
+            x = torch.tanh(x @ weight)
+        return x
+
+    for _ in range(12):
+        features = trunk(inputs)
+        update(optimizer, functional.cross_entropy(head(features), labels))

@@ -1,0 +1,128 @@
+"""Programs whose memory grows. The line that keeps the tensors ends with `# keeps:` and its cases."""
+
+from collections import defaultdict, deque
+
+import torch
+from parts import batch, even_mlp, mlp, sgd, update
+from torch import nn
+from torch.nn import functional
+
+OUTPUTS = []
+
+
+def steps(model, count=20):
+    optimizer, (inputs, labels) = sgd(model), batch(128, 256)
+    for _ in range(count):
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+        yield inputs
+
+
+def case_list_of_graphs():
+    model, losses, history = even_mlp(), [], []
+    for inputs in steps(model):
+        loss = model(inputs).mean()
+        losses.append(loss.detach())
+        history.append(loss)  # keeps: list_of_graphs
+
+
+def remember(tensor):
+    OUTPUTS.append(tensor)  # keeps: global_list
+
+
+def case_global_list():
+    for inputs in steps(even_mlp()):
+        remember(inputs * 2)
+    OUTPUTS.clear()
+
+
+class Tracker:
+    __slots__ = ("records",)
+
+    def __init__(self):
+        self.records = []
+
+    def log(self, step, value):
+        self.records.append({"step": step, "value": value})  # keeps: attribute
+
+
+def case_attribute():
+    model, tracker = even_mlp(), Tracker()
+    for step, inputs in enumerate(steps(model)):
+        tracker.log(step, model(inputs))
+
+
+def case_dictionary():
+    seen = {}
+    for step, inputs in enumerate(steps(even_mlp())):
+        doubled = inputs * 2
+        seen[step] = doubled[:1]  # keeps: dictionary
+
+
+def case_lists_by_name():
+    model, metrics = even_mlp(), defaultdict(list)
+    for inputs in steps(model):
+        metrics["loss"].append(model(inputs).mean())  # keeps: lists_by_name
+        metrics["norm"].append(inputs.norm())
+
+
+def case_running_total():
+    model, total_loss = even_mlp(), 0
+    for inputs in steps(model):
+        loss = model(inputs).mean()
+        total_loss += loss  # keeps: running_total
+
+
+def watch(layer):
+    activations = []
+
+    def hook(module, inputs, output):
+        activations.append(output.detach())  # keeps: hook
+
+    layer.register_forward_hook(hook)
+
+
+def case_hook():
+    model = even_mlp()
+    watch(model[2])
+    for _ in steps(model):
+        pass
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory = []
+
+    def forward(self, x):
+        self.memory.append(x.detach())  # keeps: inside_a_layer
+        return x
+
+
+def case_inside_a_layer():
+    model = nn.Sequential()
+    model.body, model.tap, model.head = mlp(256, 256, 256), Remembering(), mlp(256, 256, 10)
+    for _ in steps(model):
+        pass
+
+
+def case_now_and_then():
+    model, snapshots = even_mlp(), []
+    for step, _ in enumerate(steps(model, 32)):
+        if step % 5 == 0:
+            state = {name: value.clone() for name, value in model.state_dict().items()}
+            snapshots.append(state)  # keeps: now_and_then
+
+
+def case_beside_a_queue():
+    recent, kept = deque(maxlen=6), []
+    for inputs in steps(even_mlp(), 30):
+        recent.append(inputs.repeat(8, 1))
+        kept.append(inputs + 1)  # keeps: beside_a_queue
+
+
+def case_quick_inference():
+    model, results = mlp(64, 64).eval(), []
+    inputs = torch.randn(128, 64)
+    with torch.no_grad():
+        for _ in range(40):
+            results.append(model(inputs))  # keeps: quick_inference
