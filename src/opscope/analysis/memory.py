@@ -44,9 +44,9 @@ def live_bytes(store: Store, selection: Selection | None = None, points: int = 1
     return sorted(found, key=lambda live: (-live.peak, live.process, live.device))
 
 
-def by_memory(store: Store, selection: Selection | None = None) -> Result:
+def by_memory(store: Store, selection: Selection | None = None, points: int = 100) -> Result:
     """The owners at each device's peak, and at the end of a process that was killed."""
-    devices = live_bytes(store, selection)
+    devices = live_bytes(store, selection, points)
     result = Result("memory", extra={"devices": [_describe(store, live) for live in devices]})
     moments = [
         (live, moment, at)

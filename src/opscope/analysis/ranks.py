@@ -63,6 +63,14 @@ def by_rank(store: Store) -> Result:
     return Result("rank", rows, _warnings(store, parts, ranks), {"collectives": _by_name(store, times)})
 
 
+def wait_by_step(store: Store, steps: Steps) -> Times:
+    """The nanoseconds of each step in which its rank waited for another to reach a collective."""
+    times = store.derived(collective_times)
+    mine = times.parts.rank == store.dimensions.processes[steps.process].rank
+    start = times.parts.start[mine]
+    return union(start, start + times.wait[mine]).within(steps.start, steps.end)
+
+
 def _groups(keys: Times) -> dict[int, Times]:
     order = np.argsort(keys, kind="stable")
     values, firsts = np.unique(keys[order], return_index=True)

@@ -54,7 +54,7 @@ def export(
     write = getattr(importlib.import_module(f"opscope.exporters.{name}"), f"write_{name}")
     extract = Extract(store, None if steps is None else step_windows(store, steps), progress)
     try:
-        with _replacing(path) as file:
+        with replacing(path) as file:
             write(extract, file)
     except (OSError, duckdb.IOException) as error:
         reason = getattr(error, "strerror", None) or error
@@ -64,7 +64,7 @@ def export(
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))  # a link stays a link
     unfinished = target.with_name(f".opscope-{os.urandom(6).hex()}.partial")
     try:

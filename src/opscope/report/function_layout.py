@@ -21,7 +21,7 @@ def sections(result: Result, rows: Sequence[Row]) -> list[Section]:
         for title, part in [("Your code", user), ("Libraries", libraries)]
         if part
     ]
-    return [*found, Section(notes=_sampling_notes(result, bool(user)) if sampled else [])]
+    return [*found, Section(notes=sampling_notes(result, bool(user)) if sampled else [])]
 
 
 def state_columns(rows: Sequence[Row]) -> list[Column]:
@@ -62,7 +62,7 @@ def _traced_columns(rows: Sequence[Row]) -> list[Column]:
     ]
 
 
-def _sampling_notes(result: Result, with_user_code: bool) -> list[str]:
+def sampling_notes(result: Result, with_user_code: bool) -> list[str]:
     if not result.extra["sampled_us"]:
         return []
     notes = ["Times are estimates from sampled stacks, summed over threads and processes."]

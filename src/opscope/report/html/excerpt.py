@@ -1,0 +1,39 @@
+"""As much of some windows of time as a page can draw."""
+
+from collections.abc import Mapping
+
+from opscope.analysis.selection import Window
+from opscope.exporters.extract import Extract
+from opscope.tables.store import Store
+
+NESTED_TABLES = ("spans", "phases", "layer_calls", "calls")
+# A part of one of these would mislead, so each is drawn whole or not at all.
+_ALL_OR_NOTHING = {
+    "samples": "Python samples",
+    "marks": "marks",
+    "counters": "counters",
+    "allocations": "live memory",
+}
+
+
+class Excerpt(Extract):
+    """The `most` longest events of each table. None is longer than the one around it, so they still nest."""
+
+    def __init__(self, store: Store, windows: Mapping[int, Window], most: int) -> None:
+        super().__init__(store, windows)
+        self.processes = list(windows)
+        self.most = most
+        self.omitted: list[str] = []
+        for table in (*NESTED_TABLES, *_ALL_OR_NOTHING):
+            # One more than is drawn, which tells that there were too many.
+            order = "ORDER BY dur DESC, start" if table in NESTED_TABLES else ""
+            ((count,),) = store.rows(
+                f"CREATE OR REPLACE TABLE {self.table(table)} AS "
+                f"FROM {super().table(table)} {order} LIMIT {most + 1}"
+            )
+            if count > most and table in _ALL_OR_NOTHING:
+                store.rows(f"DELETE FROM {self.table(table)}")
+                self.omitted.append(_ALL_OR_NOTHING[table])
+
+    def table(self, table: str) -> str:
+        return f"raw.excerpt_{table}"

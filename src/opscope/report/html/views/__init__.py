@@ -1,0 +1,1 @@
+"""The views of a report. Each module has a `view` that gives its blocks."""

@@ -1,0 +1,77 @@
+"""Operators, kernels and spans, each opening into its shapes."""
+
+from collections import defaultdict
+
+from opscope.analysis.operators import by_name
+from opscope.analysis.result import Row
+from opscope.analysis.shapes import by_shape
+from opscope.report.html import blocks
+from opscope.report.html.blocks import Block, size_of
+from opscope.report.html.subject import Subject
+from opscope.report.html.tables import column, filled, left_out, share, table, text
+from opscope.report.html.views.layers import GLANCE_ROWS
+
+_ROOM = 350_000  # for the names, and as much again for the shapes
+_ROOM_OF_ONE = 8_000
+
+
+def view(subject: Subject) -> list[Block]:
+    result = subject.store.derived(by_name)
+    rows = result.rows
+    if not rows:
+        return [blocks.empty("No operators", result.warnings)]
+    shapes = by_shape(subject.store)
+    columns = [
+        text("Name", "name"),
+        *([text("Category", "category")] if len({row["category"] for row in rows}) > 1 else []),
+        column("count", "Calls"),
+        column("self_us", hint="Its time outside the spans nested in it"),
+        share(
+            "Share", "self_us", sum(row["self_us"] for row in rows), bar="forward", hint="Of all self time"
+        ),
+        column("total_us"),
+        column("mean_us"),
+        column("min_us"),
+        column("p50_us", "p50"),
+        column("p99_us", "p99"),
+        column("max_us"),
+    ]
+    listed = table(columns, rows, room=_ROOM, search="names", rest=subject.all_rows("name"))
+    listed["details"], missing = _shapes(subject, rows[: len(listed["rows"])], shapes.rows)
+    listed["notes"] += [*missing, *result.warnings]
+    about = "Summed over the whole recording." + (" Open one for its input shapes." if shapes.rows else "")
+    return [blocks.card("Operators and spans", listed, about=about), blocks.notes(shapes.warnings)]
+
+
+def glance(subject: Subject) -> list[Block]:
+    rows = subject.store.derived(by_name).rows
+    whole = sum(row["self_us"] for row in rows)
+    columns = [text("Name", "name"), column("self_us"), share("Share", "self_us", whole, bar="forward")]
+    top = table(columns, rows[:GLANCE_ROWS])
+    return [blocks.card("Slowest operators", top, more="Operators")] if rows else []
+
+
+def _shapes(subject: Subject, names: list[Row], shapes: list[Row]) -> tuple[dict[int, Block], list[str]]:
+    """A table for each row that has shapes, and a note on those for which there was no room."""
+    of_name = defaultdict(list)
+    for row in shapes:
+        of_name[row["category"], row["name"]].append(row)
+    details, room, missing = {}, _ROOM, 0
+    for index, name in enumerate(names):
+        rows = of_name.get((name["category"], name["name"]), [])
+        if not any(row["shapes"] for row in rows):
+            continue
+        if room < 0:
+            missing += len(rows)
+            continue
+        columns = [
+            text("Inputs", lambda row: row["shapes"] or "no tensor", "code"),
+            column("count", "Calls"),
+            column("self_us"),
+            column("total_us", bar="forward"),
+            column("mean_us"),
+            *filled(rows, column("flops", "Work"), column("flops_per_s", "Achieved")),
+        ]
+        details[index] = table(columns, rows, room=_ROOM_OF_ONE, rest=subject.all_rows("shape"))
+        room -= size_of(details[index])
+    return details, left_out(missing, "input shape", subject.all_rows("shape"))

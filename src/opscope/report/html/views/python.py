@@ -1,0 +1,112 @@
+"""The flame graph of the sampled stacks, the hot lines and the functions."""
+
+import heapq
+import itertools
+
+from opscope.analysis.functions import by_function, by_line
+from opscope.analysis.result import Result, Row
+from opscope.analysis.stacks import StackNode, stack_tree
+from opscope.kinds import Origin
+from opscope.report.function_layout import sampling_notes
+from opscope.report.html import blocks
+from opscope.report.html.blocks import Block, size_of
+from opscope.report.html.source_lines import SourceLines
+from opscope.report.html.subject import Subject
+from opscope.report.html.tables import Column, column, filled, left_out, share, stacked, table, text
+from opscope.report.html.views.layers import GLANCE_ROWS
+from opscope.tables.dimensions import Function
+from opscope.units import format_location
+
+_FLAME_ROOM = 250_000
+_TABLE_ROOM = 50_000
+_WHERE = text("Where", lambda row: format_location(row["file"], row["line"]))
+_STATES = [
+    ("python_us", "In Python", "data"),
+    ("operator_us", "In operators", "forward"),
+    ("native_us", "In other native code", "backward"),
+    ("waiting_us", "Waiting", "other"),
+]
+
+
+def view(subject: Subject) -> list[Block]:
+    store = subject.store
+    lines, functions, root = store.derived(by_line), by_function(store), stack_tree(store)
+    if not lines.rows and not functions.rows:
+        imported = "A torch.profiler trace needs with_stack=True."
+        return [blocks.empty("No Python stacks", [*lines.warnings, imported])]
+    source = SourceLines(store)
+    options = [
+        (f"{label}{suffix}", [_table(subject, result, rows, source)])
+        for suffix, is_users in ((" of your code", True), (" of libraries", False))
+        for label, result in (("Lines", lines), ("Functions", functions))
+        if (rows := [row for row in result.rows if (row["origin"] == "user") == is_users])
+    ]
+    notes = sampling_notes(lines, any(row["origin"] == "user" for row in lines.rows))
+    hot = blocks.card("Hot spots", *blocks.choice("Show", options), blocks.notes([*notes, *lines.warnings]))
+    if not root.children:
+        return [hot]
+    about = "Callers lie above what they call, and width is time. Click a frame to zoom."
+    return [blocks.card("Flame graph", *_flame(subject, root), about=about), hot]
+
+
+def glance(subject: Subject) -> list[Block]:
+    result = subject.store.derived(by_line)
+    timed = [row for row in result.rows if row["self_us"]]
+    rows = ([row for row in timed if row["origin"] == "user"] or timed)[:GLANCE_ROWS]
+    columns = [
+        text(
+            "Line",
+            lambda row: f"{format_location(row['file'], row['line']).rpartition('/')[2]} in {row['name']}",
+        ),
+        column("self_us"),
+        share("Share", "self_us", result.extra["sampled_us"], bar="forward"),
+    ]
+    return (
+        [blocks.card("Hottest lines", table(columns, rows), about="Sampled", more="Python")] if rows else []
+    )
+
+
+def _table(subject: Subject, result: Result, rows: list[Row], source: SourceLines) -> Block:
+    name = text("Function", "name")
+    columns: list[Column] = [name, _WHERE]
+    if result.view == "line":
+        code = text("Source", lambda row: source.text(row["file"], row["line"]), "code")
+        columns = [*(filled(rows, code) if rows[0]["origin"] == "user" else []), _WHERE, name]
+    if not result.extra["sampled"]:
+        columns += [column("count", "Calls"), column("self_us", bar="forward"), column("total_us")]
+    elif result.extra["sampled_us"]:
+        states = [state for state in _STATES if any(row[state[0]] for row in rows)]
+        whole = result.extra["sampled_us"]
+        columns += [stacked("self_us", "Self", states), share("Share", "self_us", whole), column("total_us")]
+    columns += filled(
+        rows, column("allocated_bytes"), column("held_bytes", "Still held"), column("peak_bytes")
+    )
+    return table(
+        columns, rows, room=_TABLE_ROOM, search=f"{result.view}s", rest=subject.all_rows(result.view)
+    )
+
+
+def _flame(subject: Subject, root: StackNode) -> list[Block]:
+    """The widest frames that fit. A caller is never narrower than what it calls, so they form a tree."""
+    numbers: dict[Function, int] = {}
+    functions: list[tuple[str, str, bool]] = []
+    nodes: list[tuple[int, int, float, float]] = []
+    ties, room = itertools.count(), _FLAME_ROOM
+    waiting = [(-root.total_us, next(ties), -1, root)]
+    while waiting and room > 0:
+        _, _, parent, node = heapq.heappop(waiting)
+        function = node.function
+        if function and function not in numbers:
+            numbers[function] = len(functions)
+            place = format_location(function.file, function.line)
+            functions.append((function.name, place, function.origin == Origin.USER))
+            room -= size_of(functions[-1])
+        for child in node.children.values():
+            heapq.heappush(waiting, (-child.total_us, next(ties), len(nodes), child))
+        nodes.append(
+            (parent, numbers[function] if function else -1, round(node.total_us, 3), round(node.self_us, 3))
+        )
+        room -= len(str(nodes[-1]))
+    rest = subject.command("export", "-o stacks.speedscope.json")
+    flame = {"type": "flame", "functions": functions, "nodes": nodes}
+    return [flame, blocks.notes(left_out(len(waiting), "narrow stack", rest))]

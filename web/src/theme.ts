@@ -1,0 +1,26 @@
+import { createContext } from "preact";
+import { useEffect, useState } from "preact/hooks";
+
+export type Theme = "light" | "dark";
+
+/** Canvases know nothing of CSS variables, so they draw again when this changes. */
+export const ThemeContext = createContext<Theme>("light");
+
+const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
+
+/** The system's theme, until the reader switches to the other. */
+export function useThemeSwitch(): [Theme, () => void] {
+  const [dark, setDark] = useState(systemIsDark.matches);
+  useEffect(() => systemIsDark.addEventListener("change", (event) => setDark(event.matches)), []);
+  const theme = dark ? "dark" : "light";
+  document.documentElement.dataset.theme = theme;
+  return [theme, () => setDark(!dark)];
+}
+
+export function color(name: string): string {
+  return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+}
+
+export function font(pixels: number, weight = 400): string {
+  return `${weight} ${pixels}px ${getComputedStyle(document.body).fontFamily}`;
+}

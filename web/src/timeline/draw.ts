@@ -1,0 +1,127 @@
+import type { ScaleLinear } from "d3-scale";
+import { hash } from "../canvas";
+import { format, formatMoment } from "../format";
+import type { Counter, Label } from "../model";
+import { color, font, type Theme } from "../theme";
+import { type Band, firstFrom, ROW, type Slice, topOf } from "./layout";
+
+export const AXIS = 24;
+const HUES = [212, 228, 252, 276, 322, 350, 22, 42, 88, 146, 170, 192];
+const PHASES = ["data", "forward", "backward", "optimizer"];
+const LETTER = 6.1; // about the width of one, which spares measuring every name
+
+export interface Scene {
+  bands: Band[];
+  x: ScaleLinear<number, number>;
+  scrolled: number;
+  height: number;
+  theme: Theme;
+  selected?: Slice;
+  /** While searching, the labels that match. */
+  matching?: Set<Label>;
+}
+
+export function draw(context: CanvasRenderingContext2D, scene: Scene): void {
+  const { bands, x, scrolled, height } = scene;
+  const width = x.range()[1];
+  const ticks = x.ticks(width / 130).filter(Number.isInteger);
+  const paint = painter(scene.theme);
+  context.font = font(11);
+  context.fillStyle = color("line");
+  for (const tick of ticks) context.fillRect(Math.round(x(tick)), 0, 1, height);
+
+  context.save();
+  context.translate(0, AXIS - scrolled);
+  for (const band of bands) {
+    if (band.top + band.height < scrolled || band.top > scrolled + height) continue;
+    context.fillStyle = color(band.isHeading ? "sunken" : "line");
+    if (band.isHeading) context.fillRect(0, band.top, width, band.height);
+    else context.fillRect(0, band.top + band.height - 1, width, 1);
+    band.levels?.forEach((row, depth) => drawRow(context, scene, row, band.top + 2 + depth * ROW, paint));
+    if (band.counter) drawCounter(context, scene, band, band.counter);
+  }
+  if (scene.selected) drawSelection(context, scene, scene.selected);
+  context.restore();
+
+  context.fillStyle = color("surface");
+  context.fillRect(0, 0, width, AXIS);
+  context.fillStyle = color("muted");
+  for (const tick of ticks) {
+    context.fillRect(Math.round(x(tick)), AXIS - 16, 1, 16);
+    context.fillText(formatMoment(tick, ticks[1] - ticks[0] || 1), x(tick) + 5, AXIS / 2 + 1);
+  }
+}
+
+type Painter = (label: Label) => [fill: string, ink: string];
+
+/** Phases have their colours from the overview. Any other name keeps one that it gets by chance. */
+function painter(theme: Theme): Painter {
+  const [ink, step] = [color("text"), color("library-1")];
+  const phases = new Map(PHASES.map((phase) => [phase, color(phase)]));
+  return ([name, category]) => {
+    if (category === "phase") {
+      const fill = phases.get(name.split(" ")[0]);
+      return fill ? [fill, "#0b1020"] : [step, ink];
+    }
+    const hue = HUES[hash(name) % HUES.length];
+    return [theme === "dark" ? `hsl(${hue} 34% 37%)` : `hsl(${hue} 58% 79%)`, ink];
+  };
+}
+
+function drawRow(context: CanvasRenderingContext2D, scene: Scene, row: Slice[], top: number, paint: Painter) {
+  const { x, matching } = scene;
+  const [[from, to], width] = [x.domain(), x.range()[1]];
+  let painted = -1;
+  for (let i = firstFrom(row, from); i < row.length && row[i].start <= to; i++) {
+    const { start, end, label } = row[i];
+    const [left, right] = [Math.max(0, x(start)), Math.min(width, x(end))];
+    const isMatch = matching?.has(label);
+    if (right < painted && !isMatch) continue;
+    const size = Math.max(1, right - left - (right - left > 4 ? 0.75 : 0));
+    const [fill, ink] = paint(label);
+    painted = left + size;
+    context.globalAlpha = isMatch === false ? 0.18 : 1;
+    context.fillStyle = isMatch && size < 3 ? ink : fill;
+    context.fillRect(left, top, size, ROW - 1);
+    const room = Math.floor((size - 6) / LETTER);
+    if (room < 4) continue;
+    context.fillStyle = ink;
+    const name = label[0].length > room ? `${label[0].slice(0, room - 1)}…` : label[0];
+    context.fillText(name, left + 4, top + ROW / 2, size - 6);
+  }
+  context.globalAlpha = 1;
+}
+
+function drawCounter(context: CanvasRenderingContext2D, { x }: Scene, band: Band, counter: Counter): void {
+  const [low, high] = [Math.min(0, ...counter.values), Math.max(0, ...counter.values)];
+  const [bottom, width] = [band.top + band.height - 1, x.range()[1]];
+  const across = (i: number) => Math.max(-1, Math.min(width, x(counter.times[i] ?? Infinity)));
+  context.beginPath();
+  context.moveTo(across(0), bottom);
+  counter.values.forEach((value, i) => {
+    const y = bottom - ((value - low) / (high - low || 1)) * (band.height - 6);
+    context.lineTo(across(i), y);
+    context.lineTo(across(i + 1), y);
+  });
+  context.lineTo(width, bottom);
+  context.fillStyle = `${color("memory")}70`;
+  context.fill();
+  context.fillStyle = color("text");
+  context.fillText(`up to ${format(high, counter.unit)}`, 4, bottom - 9);
+}
+
+function drawSelection(context: CanvasRenderingContext2D, { bands, x }: Scene, selected: Slice): void {
+  const width = x.range()[1];
+  const link = new Path2D();
+  context.strokeStyle = color("text");
+  context.lineWidth = 2;
+  for (const slice of selected.partner ? [selected, selected.partner] : [selected]) {
+    const top = topOf(bands, slice);
+    if (top === undefined) continue;
+    const [left, right] = [Math.max(-4, x(slice.start)), Math.min(width + 4, x(slice.end))];
+    if (right >= left) context.strokeRect(left, top, Math.max(1, right - left), ROW - 1);
+    link.lineTo(x(slice.start), top + ROW / 2);
+  }
+  context.lineWidth = 1;
+  context.stroke(link);
+}
