@@ -1,6 +1,7 @@
 """Recordings and other tools' traces, read from Python."""
 
 import os
+from typing import TYPE_CHECKING
 
 from opscope.analysis import views
 from opscope.errors import OpscopeError
@@ -8,6 +9,9 @@ from opscope.report.table import Table
 from opscope.sources import load_store
 from opscope.tables.store import Store
 from opscope.units import counted
+
+if TYPE_CHECKING:
+    from opscope.report.verdict import Verdict
 
 
 class Trace:
@@ -24,6 +28,12 @@ class Trace:
         if top is not None and (not isinstance(top, int) or top < 0):
             raise OpscopeError(f"top is a number of rows, or 0 for all of them, and cannot be {top!r}.")
         return Table(self.store, views.stats(self.store, by), top)
+
+    def explain(self) -> "Verdict":
+        """What limits the run, where, and what to try: the keys of `opscope explain --format json`."""
+        from opscope.report.verdict import Verdict
+
+        return Verdict(self.store)
 
     def sql(self, query: str) -> Table:
         """The rows of an SQL query over the documented tables."""

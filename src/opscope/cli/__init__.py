@@ -6,7 +6,7 @@ import sys
 import typer
 
 from opscope import __version__
-from opscope.cli import bench, export, report, run, sql, stats
+from opscope.cli import bench, diff, explain, export, report, run, sql, stats
 from opscope.errors import OpscopeError
 
 app = typer.Typer(
@@ -36,6 +36,8 @@ def _options(
 # Command modules import NumPy and DuckDB inside their functions, so that `run` and `--help` start fast.
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(stats.stats)
+app.command()(explain.explain)
+app.command()(diff.diff)
 app.command()(report.report)
 app.command()(export.export)
 app.command()(sql.sql)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from opscope.analysis.breakdown import steady_state
+from opscope.analysis.findings import explain
 from opscope.analysis.functions import sampled_functions, traced_functions
 from opscope.analysis.layers import by_layer, layer_label
 from opscope.analysis.memory import by_memory
@@ -18,6 +19,7 @@ from opscope.report.memory_layout import MOMENTS, has_several_models, owner_labe
 from opscope.report.step_layout import steady_section
 from opscope.report.table import fusion_note, source_warnings
 from opscope.report.terminal import Section, print_sections
+from opscope.report.verdict import brief_verdict
 from opscope.tables.store import Store
 from opscope.units import format_bytes
 
@@ -54,7 +56,8 @@ def summary_sections(store: Store) -> list[Section]:
         )
     elif fusion := fusion_mode(store):
         notes.append(fusion_note(fusion))
-    return [*tables, Section(notes=notes)]
+    verdict = [brief_verdict(explain(store))] if found else []
+    return [*verdict, *tables, Section(notes=notes)]
 
 
 def _layers(store: Store, selection: Selection | None, scope: str) -> Section:

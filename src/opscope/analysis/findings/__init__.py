@@ -67,7 +67,7 @@ def _explain(store: Store) -> Explanation:
     else:
         warnings += _unchecked(store, runs)
     ranks = len({run.process.rank for run in everyone})
-    pace = format_time(float(np.median(longest.end - longest.start)) / 1000)
+    pace = format_time(float(np.median(longest.dur)) / 1000)
     scope = f"{counted(steps, 'step')} of {pace}{f' on each of {ranks} ranks' if ranks > 1 else ''}"
     warnings = list(dict.fromkeys(warnings))
     if not findings:
@@ -78,7 +78,8 @@ def _explain(store: Store) -> Explanation:
 
 
 def _on_devices(store: Store, runs: list[Run]) -> Iterator[Finding]:
-    by_process = {run.steps.process: run for run in runs}
+    # Other profilers trace a few marked steps, after a warm-up of their own.
+    by_process = {run.steps.process: run for run in runs if run.is_long_enough or run.steps.basis == "marks"}
     for work in device_work(store):
         if run := by_process.get(work.process):
             yield from _of(

@@ -52,7 +52,7 @@ def find_on_host(runs: Sequence[Run]) -> Finding | None:
     if len(shared) < thresholds.LEAST_STEADY_STEPS:
         return None
     shares = [
-        (run.part("communication") / np.maximum(run.end - run.start, 1))[
+        (run.part("communication") / np.maximum(run.dur, 1))[
             np.intersect1d(run.steps.number[run.steps.steady], shared, return_indices=True)[1]
         ]
         for run in runs

@@ -18,7 +18,7 @@ def find(run: Run) -> Finding | None:
     # Any program has a full collection now and then, which may outweigh a short run.
     rest = np.argsort(lost)[:-2]
     share = run.share(lost)
-    if min(share, lost[rest].sum() / max((run.end - run.start)[rest].sum(), 1)) < thresholds.GC_SHARE:
+    if min(share, lost[rest].sum() / max(run.dur[rest].sum(), 1)) < thresholds.GC_SHARE:
         return None
     phases = run.phases
     rows = (phases.phase == Phase.GC) & run.moments.contains(phases.start)

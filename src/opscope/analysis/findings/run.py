@@ -48,7 +48,13 @@ class Run:
 
     @cached_property
     def moments(self) -> Intervals:
-        return union(self.start, self.end)
+        """Without the delays that opscope itself caused."""
+        ours = [n for n, name in self.store.dimensions.names.items() if name.category == "opscope"]
+        return union(self.start, self.end) - self.spans(self.stepping_tracks, one_of("name", ours))
+
+    @cached_property
+    def dur(self) -> Times:
+        return self.per_step(self.moments)
 
     @cached_property
     def stepping_tracks(self) -> list[int]:
@@ -90,12 +96,12 @@ class Run:
 
     def share(self, lost: Times) -> float:
         """Of the step, leaving out the step that lost the most: what happens once is no finding."""
-        dur, worst = self.end - self.start, int(lost.argmax())
+        dur, worst = self.dur, int(lost.argmax())
         return float(lost.sum() - lost[worst]) / max(int(dur.sum() - dur[worst]), 1)
 
     def in_words(self, share: float) -> str:
         """A share of the step, as "3 ms of a 10 ms step"."""
-        step = float((self.end - self.start).mean()) / 1000
+        step = float(self.dur.mean()) / 1000
         return f"{format_time(share * step)} of a {format_time(step)} step"
 
     def notes(self, kind: str) -> Iterator[dict[str, Any]]:
