@@ -1,0 +1,92 @@
+"""The two figures that a gate looks at: time and peak memory."""
+
+import numpy as np
+
+from opscope.analysis.diff.pace import Estimate, Pace
+from opscope.analysis.diff.rows import verdict_of
+from opscope.analysis.diff.side import Side
+from opscope.analysis.memory import live_bytes
+from opscope.analysis.result import Row
+from opscope.analysis.selection import Selection
+
+LEAST_TIME_CHANGE = 0.03
+LEAST_MEMORY_CHANGE = 0.005
+LEAST_DEVICE_SHARE = 0.05  # of the fullest device's peak: the few bytes left on a GPU job's host do not count
+
+
+def step_time(a: Side, b: Side, pace: Pace | None) -> Row:
+    """`own_share` is the change without the machine's part, and `noise` the room for both."""
+    estimate = pace and deciding(pace, LEAST_TIME_CHANGE)
+    by_mean = pace is not None and estimate is not pace.typical
+    old, new = (float(np.mean(s.step_us) if by_mean else np.median(s.step_us)) for s in (a, b))
+    row = _row("step time", "us", old, new, None)
+    row |= {"statistic": "mean" if by_mean else "median", "own_share": None, "machine_share": None}
+    if pace and estimate:
+        noise = max(estimate.noise, LEAST_TIME_CHANGE)
+        # If nearly all operators are faster, no witness can tell a better program from a better machine.
+        gain = min(estimate.share, (new / old - 1) if pace.machine < 1 - 3 * noise and old else 0)
+        row |= {
+            "noise": old * noise
+            + (abs(new - old - old * estimate.share) if abs(estimate.share) <= noise else 0),
+            "verdict": "slower" if estimate.share > noise else "faster" if gain < -noise else "same",
+            "own_share": estimate.share,
+            "machine_share": pace.machine - 1,
+        }
+    return row
+
+
+def deciding(pace: Pace, limit: float) -> Estimate:
+    """The usual step, unless only the slow steps show a regression."""
+    return pace.average if pace.average.exceeds(limit) and not pace.typical.exceeds(limit) else pace.typical
+
+
+def total_time(a: Side, b: Side) -> Row:
+    return _row("total time", "us", _extent(a), _extent(b), None)
+
+
+def peak_memory(a: Side, b: Side) -> Row:
+    """Of the kind of device on which it grew the most."""
+    before, after = _peaks(a), _peaks(b)
+    fullest = max([*before.values(), *after.values()], default=0)
+    shared = [d for d in before if d in after and max(before[d], after[d]) >= LEAST_DEVICE_SHARE * fullest]
+    device = max(shared, key=lambda device: after[device] / before[device], default=None)
+    old, new = (own[device] if device else max(own.values(), default=None) for own in (before, after))
+    row = _row("peak memory", "bytes", old, new, old * LEAST_MEMORY_CHANGE if old and device else None)
+    verdict = {"slower": "larger", "faster": "smaller"}.get(row["verdict"], row["verdict"])
+    return row | {"verdict": verdict if device else "unknown", "device": device}
+
+
+def _row(name: str, unit: str, old: float | None, new: float | None, noise: float | None) -> Row:
+    known = old is not None and new is not None
+    return {
+        "name": name,
+        "unit": unit,
+        "a": old,
+        "b": new,
+        "change": (new or 0) - (old or 0) if known else None,
+        "change_share": new / old - 1 if old and new is not None else None,
+        "noise": noise,
+        "verdict": verdict_of(old, new, noise) if known else "unknown",
+    }
+
+
+def _extent(side: Side) -> float | None:
+    """From first to last event, in the process where that is longest."""
+    events = " UNION ALL ".join(
+        f"SELECT track, start, dur FROM {table}" for table in ("spans", "calls", "samples", "layer_calls")
+    )
+    found = side.store.rows(
+        f"SELECT max(start + dur) - min(start) FROM ({events}) JOIN tracks ON track = id GROUP BY process"
+    )
+    return max((length / 1000 for (length,) in found), default=None)
+
+
+def _peaks(side: Side) -> dict[str, int]:
+    """What a data worker holds depends on how far it ran ahead, so only the processes that step count."""
+    stepping = [steps.process for own in side.ranks.values() for steps in own]
+    peaks: dict[str, int] = {}
+    for live in live_bytes(side.store, Selection.of(stepping) if stepping else None, points=1):
+        name = side.store.dimensions.names[live.device].name if live.device else "unknown"
+        if live.peak > 0:  # the highest come first
+            peaks.setdefault(name.removeprefix("Memory: ").replace("/", ":").partition(":")[0], live.peak)
+    return peaks

@@ -1,0 +1,134 @@
+"""One of the two runs, cut into steps."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.analysis.selection import one_of, with_helpers
+from opscope.analysis.steps import Steps, find_steps
+from opscope.tables.store import Store
+
+# Of a long run, only this many stretches of consecutive steps are looked into, spread evenly over it.
+STRETCHES, STRETCH_STEPS = 20, 50
+
+Floats = NDArray[np.float64]
+Key = tuple[Hashable, ...]
+
+
+class Events(NamedTuple):
+    """Which events to sum, and by what."""
+
+    table: str
+    code: str  # SQL for a whole number that tells the events apart
+    key: Callable[[int], Key | None]  # what a code stands for in both runs; None leaves its events out
+    value: str = "own"
+    dropped: str = ""  # SQL that picks the totals of such events which --keep let go
+
+
+@dataclass
+class Series:
+    """A row for each key and a column for each step. Times are nanoseconds."""
+
+    keys: list[Key]
+    values: Floats
+    counts: Floats
+
+    def of(self, keys: Sequence[Key]) -> "Series":
+        """These rows, with zeros for those that it lacks."""
+        index = {key: at for at, key in enumerate(self.keys)}
+        rows = np.array([index.get(key, -1) for key in keys], np.intp)
+        zeros = np.zeros((1, self.values.shape[1]))
+        return Series(
+            list(keys), np.vstack([self.values, zeros])[rows], np.vstack([self.counts, zeros])[rows]
+        )
+
+    def regrouped(self, new_key: Callable[[Any], Key | None]) -> "Series":
+        return _summed([new_key(key) for key in self.keys], self.values, self.counts)
+
+
+class Side:
+    def __init__(self, store: Store, label: str) -> None:
+        self.store, self.label = store, label
+        # A rank may have several recordings: the cycles of a schedule, or runs that were repeated.
+        self.ranks: dict[int | None, list[Steps]] = {}
+        for steps in find_steps(store):
+            self.ranks.setdefault(store.dimensions.processes[steps.process].rank, []).append(steps)
+        times = {
+            rank: np.concatenate([steps.dur[steps.steady] for steps in own]) / 1000
+            for rank, own in self.ranks.items()
+        }
+        self.slowest_rank = max(times, key=lambda rank: np.median(times[rank]), default=None)
+        self.step_us: list[float] = times[self.slowest_rank].tolist() if times else []
+
+    def stretches(self, rank: int | None) -> list[tuple[Steps, slice]]:
+        found = [
+            (steps, slice(first, first + STRETCH_STEPS))
+            for steps in self.ranks[rank]
+            for first in range(steps.warm_up, len(steps), STRETCH_STEPS)
+        ]
+        chosen = np.unique(np.linspace(0, len(found) - 1, STRETCHES).round().astype(int))
+        return [found[at] for at in chosen]
+
+    def step_times(self, rank: int | None) -> Floats:
+        """Of the steps that `per_step` has a column for."""
+        return np.concatenate([steps.dur[part] for steps, part in self.stretches(rank)]).astype(np.float64)
+
+    def per_step(self, rank: int | None, events: Events, helpers: bool = True) -> Series:
+        """An event counts for the step in which it began."""
+        found = list(self._stretch_sums(rank, events, helpers))
+        codes = np.unique(np.concatenate([codes for codes, _ in found]))
+        sums = np.zeros((2, len(codes), sum(part.shape[2] for _, part in found)))
+        first = 0
+        for own_codes, part in found:
+            sums[:, np.searchsorted(codes, own_codes), first : first + part.shape[2]] = part
+            first += part.shape[2]
+        return _summed([events.key(code) for code in codes.tolist()], sums[0], sums[1])
+
+    def whole(self, events: Events) -> Series:
+        """The whole recording as one column."""
+        joined = "e JOIN tracks t ON e.track = t.id"
+        rows = self.store.rows(
+            f"SELECT {events.code}, sum({events.value}), count(*) FROM {events.table} {joined} GROUP BY 1"
+        )
+        if events.dropped:
+            rows += self.store.rows(
+                f"SELECT {events.code}, sum(own), sum(count) FROM dropped {joined} "
+                f"WHERE {events.dropped} GROUP BY 1"
+            )
+        sums = np.array([row[1:] for row in rows], np.float64).reshape(-1, 2)
+        return _summed([events.key(row[0]) for row in rows], sums[:, :1], sums[:, 1:])
+
+    def _stretch_sums(
+        self, rank: int | None, events: Events, helpers: bool
+    ) -> Iterator[tuple[NDArray[np.int64], Floats]]:
+        stepping = {steps.process for own in self.ranks.values() for steps in own}
+        for steps, part in self.stretches(rank):
+            others = set(with_helpers(self.store, steps.process)) - stepping if helpers else set()
+            start, end = steps.start[part], np.maximum.accumulate(steps.end[part])
+            found = self.store.columns(
+                f"SELECT {events.code} AS code, start, {events.value} AS value FROM {events.table} e "
+                f"JOIN tracks t ON e.track = t.id WHERE start >= {start[0]} AND start < {end[-1]} "
+                f"AND {one_of('process', [steps.process, *others])}"
+            )
+            step = np.searchsorted(start, found["start"], "right") - 1
+            inside = found["start"] < end[step]
+            codes, row = np.unique(found["code"][inside], return_inverse=True)
+            cell, size = row * len(start) + step[inside], len(codes) * len(start)
+            sums = np.array([np.bincount(cell, found["value"][inside], size), np.bincount(cell, None, size)])
+            yield codes.astype(np.int64), sums.reshape(2, len(codes), len(start))
+
+
+def _summed(keys: Sequence[Key | None], values: Floats, counts: Floats) -> Series:
+    rows: defaultdict[Key, list[int]] = defaultdict(list)
+    for at, key in enumerate(keys):
+        if key is not None:
+            rows[key].append(at)
+
+    def added(matrix: Floats) -> Floats:
+        return np.array([matrix[own].sum(0) for own in rows.values()]).reshape(len(rows), matrix.shape[1])
+
+    return Series(list(rows), added(values), added(counts))

@@ -1,0 +1,36 @@
+"""Statistics that hold up on a shared machine, where steps have long tails and follow their neighbours."""
+
+import numpy as np
+
+from opscope.analysis.diff.side import Floats
+
+LEAST_STEPS = 3  # fewer show no spread
+BLOCKS = 5  # consecutive steps are alike, so a run is worth about this many independent readings
+STANDARD_ERRORS = 3  # a change must exceed so many of them
+
+
+def blocks(values: Floats) -> list[Floats]:
+    """The steps, which are the last axis, in runs of about equal length."""
+    return np.array_split(values, min(BLOCKS, values.shape[-1]), axis=-1)
+
+
+def deviation(values: Floats) -> Floats:
+    """A standard deviation along the last axis that outliers do not move."""
+    return np.asarray(1.4826 * np.median(abs(values - np.median(values, -1, keepdims=True)), -1))
+
+
+def error_of_median(values: Floats) -> Floats:
+    medians = np.stack([np.median(block, -1) for block in blocks(values)], -1)
+    independent = 1.2533 * deviation(values) / np.sqrt(values.shape[-1])
+    return np.maximum(independent, deviation(medians) / np.sqrt(medians.shape[-1]))
+
+
+def error_of_mean(values: Floats) -> Floats:
+    means = np.stack([block.mean(-1) for block in blocks(values)], -1)
+    return np.asarray(means.std(-1, ddof=1) / np.sqrt(means.shape[-1]))
+
+
+def weighted_median(values: Floats, weights: Floats) -> float:
+    order = np.argsort(values)
+    reached = np.cumsum(weights[order])
+    return float(values[order][np.searchsorted(reached, reached[-1] / 2)])

@@ -1,0 +1,177 @@
+"""What a row is, for each `diff --by`."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opscope.analysis.breakdown import PARTS, split_steps
+from opscope.analysis.diff.layer_names import Place, match_layers
+from opscope.analysis.diff.rows import ByRank
+from opscope.analysis.diff.side import Events, Key, Series, Side
+from opscope.analysis.functions import NO_SAMPLES
+from opscope.analysis.layers import NO_LAYERS, layer_label
+from opscope.analysis.operators import NO_SPANS
+from opscope.analysis.result import Row
+from opscope.analysis.stacks import stack_of
+from opscope.analysis.steps import NO_STEPS
+from opscope.kinds import LayerCall, Origin, SampleState
+from opscope.tables.dimensions import Function
+
+# The parts of a name that differ from step to step or from run to run.
+_VARYING = re.compile(r"(?<=^ProfilerStep#)\d+$|(?<= at 0x)[0-9a-fA-F]{6,}")
+_BACKWARD = f"(kind IN ({LayerCall.BACKWARD:d}, {LayerCall.RECOMPUTE:d}))"
+
+
+@dataclass
+class View:
+    a: ByRank
+    b: ByRank
+    describe: Callable[[Any], Row]  # the keys of a row that say what it is
+    if_empty: str
+    counted: bool = True
+    warnings: list[str] = field(default_factory=list)
+
+
+def by_name(a: Side, b: Side) -> View:
+    def series(side: Side) -> ByRank:
+        names = side.store.dimensions.names
+
+        def key(number: int) -> Key | None:
+            return (names[number].category, _VARYING.sub("*", names[number].name)) if number else None
+
+        return _read(side, (a, b), Events("spans", "name", key, dropped="name > 0"))
+
+    before, after = series(a), series(b)
+    # Tools file one operator under different categories, such as "operator" and "cpu_op".
+    before, after = _merged_by(before, after, lambda key: key[1])
+    return View(before, after, lambda key: {"name": key[1], "label": key[1], "category": key[0]}, NO_SPANS)
+
+
+def by_layer(a: Side, b: Side) -> View:
+    def series(side: Side) -> ByRank:
+        layers = side.store.dimensions.layers
+
+        def key(code: int) -> Key | None:
+            layer = layers[code >> 2] if code >> 2 else None
+            return layer and (Place(layer.model, layer.name), bool(code & 2), bool(code & 1))
+
+        code = f"layer::BIGINT * 4 + on_device::INT * 2 + {_BACKWARD}::INT"
+        return _read(side, (a, b), Events("layer_calls", code, key, dropped="name = 0 AND function = 0"))
+
+    found = series(a), series(b)
+    keys: list[list[Any]] = [_keys(own) for own in found]
+    places = match_layers(*({place for place, _, _ in own} for own in keys))
+    trains = [any(backward for _, _, backward in own) for own in keys]
+    forward_only = all(keys) and trains[0] != trains[1]
+
+    def renamed(own: ByRank, new: dict[Place, Place]) -> ByRank:
+        return _regrouped(own, lambda key: None if key[2] and forward_only else (new[key[0]], key[1]))
+
+    types = _types((a, b), places)
+    with_model = len({place.model for own in places for place in own.values() if place.name}) > 1
+
+    def describe(key: tuple[Place, bool]) -> Row:
+        place, on_device = key
+        label = layer_label(place._asdict(), with_model) + (" (on the device)" if on_device else "")
+        row = {"name": place.name, "label": label, "model": place.model, "type": types.get(place)}
+        return {**row, "on_device": on_device}
+
+    # A layer's events are its calls, the pieces of its backward pass or a graph's nodes.
+    view = View(*map(renamed, found, places), describe, NO_LAYERS, counted=False)
+    if forward_only:
+        view.warnings.append(
+            f"Only {'AB'[trains[1]]} has a backward pass, so layers are compared without it."
+        )
+    if all(keys) and not set(places[0].values()) & set(places[1].values()):
+        view.warnings.append("The two runs have no layer in common.")
+    return view
+
+
+def by_function(a: Side, b: Side) -> View:
+    traced = all(side.store.row_counts["calls"] for side in (a, b))
+    seen: dict[Key, Function] = {}
+
+    def series(side: Side) -> ByRank:
+        functions = side.store.dimensions.functions
+
+        def called(number: int) -> Key | None:
+            if not number or functions[number].origin == Origin.OPSCOPE:
+                return None
+            # Lines move with every edit, and folders with every checkout.
+            key = _VARYING.sub("*", functions[number].name), os.path.basename(functions[number].file)
+            seen[key] = functions[number]
+            return key
+
+        def sampled(code: int) -> Key | None:
+            stack, state = stack_of(side.store, code >> 2), code & 3
+            is_ours = stack.ours and state == SampleState.PYTHON
+            is_idle = state == SampleState.WAITING and not stack.user
+            return None if not stack.owner or is_ours or is_idle else called(stack.owner.function)
+
+        if traced:
+            return _read(side, (a, b), Events("calls", "function", called, dropped="function > 0"))
+        return _read(side, (a, b), Events("samples", "frame::BIGINT * 4 + state", sampled, "dur"))
+
+    def describe(key: Key) -> Row:
+        return {"name": key[0], "label": key[0], "file": seen[key].file, "line": seen[key].line}
+
+    view = View(*_merged_by(series(a), series(b), lambda key: key[0]), describe, NO_SAMPLES, counted=traced)
+    if not traced and seen:
+        view.warnings.append(
+            "Times are estimates from sampled stacks, and your functions include the libraries that they call."
+        )
+    return view
+
+
+def by_step(a: Side, b: Side) -> View:
+    def series(side: Side, rank: int | None) -> Series:
+        splits = [(split_steps(side.store, steps), part) for steps, part in side.stretches(rank)]
+        values = np.hstack([[split[name][part] for name in PARTS] for split, part in splits]).astype(
+            np.float64
+        )
+        return Series([(name,) for name in PARTS], values, np.ones_like(values))
+
+    found = [
+        {rank: series(side, rank) for rank in side.ranks} if a.ranks and b.ranks else {} for side in (a, b)
+    ]
+    used = {s.keys[at] for own in found for s in own.values() for at in np.flatnonzero(s.values.any(1))}
+    before, after = (_regrouped(own, lambda key: key if key in used else None) for own in found)
+    return View(before, after, lambda key: {"name": key[0], "label": key[0]}, NO_STEPS, counted=False)
+
+
+def _read(side: Side, both: tuple[Side, Side], events: Events) -> ByRank:
+    if all(own.ranks for own in both):
+        return {rank: side.per_step(rank, events) for rank in side.ranks}
+    return {None: side.whole(events)}
+
+
+def _keys(side: ByRank) -> list[Key]:
+    return list(dict.fromkeys(key for series in side.values() for key in series.keys))
+
+
+def _regrouped(side: ByRank, new_key: Callable[[Any], Key | None]) -> ByRank:
+    return {rank: series.regrouped(new_key) for rank, series in side.items()}
+
+
+def _merged_by(a: ByRank, b: ByRank, name_of: Callable[[Key], object]) -> tuple[ByRank, ByRank]:
+    """A key that only A has takes the place of one that only B has, if the two alone have their name."""
+    before, after = set(_keys(a)), set(_keys(b))
+    uses = Counter(map(name_of, before ^ after))
+    newer = {name_of(key): key for key in after - before if uses[name_of(key)] == 2}
+    twins = {key: newer[name_of(key)] for key in before - after if name_of(key) in newer}
+    return _regrouped(a, lambda key: twins.get(key, key)), b
+
+
+def _types(sides: tuple[Side, Side], places: tuple[dict[Place, Place], ...]) -> dict[Place, str]:
+    """Of the layers that are compared under one place, the type of the one whose name is the most like it."""
+    candidates: defaultdict[Place, list[tuple[int, str]]] = defaultdict(list)
+    for side, renamed in zip(sides, places, strict=True):
+        for layer in side.store.dimensions.layers:
+            if layer.type and (place := renamed.get(Place(layer.model, layer.name))):
+                candidates[place].append((abs(len(layer.name) - len(place.name)), layer.type))
+    return {place: min(own, key=lambda candidate: candidate[0])[1] for place, own in candidates.items()}

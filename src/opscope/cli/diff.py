@@ -1,0 +1,96 @@
+"""`opscope diff`: what changed between two runs, and a gate for CI."""
+
+import math
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from opscope.cli.common import Format, FormatOption, TopOption, open_store, print_json, print_warnings
+from opscope.errors import OpscopeError, notice
+
+_EXIT_STATUS = {"failed": 1, "cannot judge": 2}
+
+
+def diff(
+    a: Annotated[
+        Path, typer.Argument(metavar="A", help="The baseline: a capture, a trace or a folder of them.")
+    ],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The run to compare with it.")],
+    by: Annotated[
+        str | None,
+        typer.Option(
+            "--by",
+            metavar="VIEW",
+            help="What a row is: name (an operator or span), layer, function or step (its parts). "
+            "By default layer, or name for a run without layers.",
+        ),
+    ] = None,
+    fail_over: Annotated[
+        str | None,
+        typer.Option(
+            "--fail-over",
+            metavar="PERCENT",
+            help="Exit 1 if B's step time or peak memory is really worse than A's by more than this, "
+            "and 2 if there are too few steps to judge.",
+        ),
+    ] = None,
+    top: TopOption = None,
+    output: FormatOption = Format.TABLE,
+    page: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="FILE.html", help="Also write an offline page.")
+    ] = None,
+) -> None:
+    """Compare two runs per steady step, ranked by what changed."""
+    from opscope.analysis.diff import Comparison, Side, view_named
+    from opscope.analysis.result import Result
+    from opscope.report import diff as report
+    from opscope.report.table import Table, as_csv
+    from opscope.report.terminal import print_sections, write
+
+    view = None if by is None else view_named(by)
+    percent = None if fail_over is None else _percent(fail_over)
+    if page:
+        from opscope.report.html.files import check_target
+
+        check_target(page, [a, b])
+    comparison = Comparison(Side(open_store([a]), str(a)), Side(open_store([b]), str(b)), percent)
+    result = comparison.view(view or comparison.default_view)
+    if top is None and output is Format.TABLE:
+        top = report.SCREENFUL
+    rows = result.rows[: top or None]
+    if page:
+        from opscope.report.html.diff_page import write_diff_page
+
+        write_diff_page(comparison, page)
+        notice(f"wrote {page}")
+
+    gate = comparison.gate
+    status = _EXIT_STATUS.get(gate.outcome, 0) if gate else 0
+    try:
+        if output is Format.JSON:
+            print_json(report.document(comparison, result, rows))
+        elif output is Format.CSV:
+            write(as_csv(Table(comparison.a.store, Result("diff", rows))), sys.stdout)
+        else:
+            print_sections(report.sections(comparison, result, rows), sys.stdout)
+    except BrokenPipeError:
+        if not status:  # a reader that left must not turn a failed gate into a pass
+            raise
+        sys.stdout = None
+    if output is not Format.JSON:
+        print_warnings([*comparison.warnings, *result.warnings])
+    if gate and gate.outcome != "passed" and (output is not Format.TABLE or status != 1):
+        print_warnings([" ".join(report.gate_lines(comparison)[: 1 if output is Format.TABLE else None])])
+    raise typer.Exit(status)
+
+
+def _percent(text: str) -> float:
+    try:
+        percent = float(text.strip().removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise OpscopeError(f"--fail-over takes a percentage of 0 or more, such as 10; not {text!r}.")
+    return percent
