@@ -81,6 +81,9 @@ class profile:
     def __repr__(self) -> str:
         return f"<opscope.profile of {self.path}>" if self._session else "<opscope.profile, not begun>"
 
+    def _repr_html_(self) -> str | None:
+        return self._trace()._repr_html_() if self._session else None
+
     def _begun(self) -> Session:
         if self._session is None:
             raise OpscopeError("this profile has not begun. Use it as `with opscope.profile() as p:`.")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from opscope.analysis import views
 from opscope.errors import OpscopeError
+from opscope.report.html import Sources, notebook_html
 from opscope.report.table import Table
 from opscope.sources import load_store
 from opscope.tables.store import Store
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 class Trace:
     """One or more captures or traces, read as one job. `opscope.load` makes it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, sources: Sources = ()) -> None:
+        self._sources = sources
         self.store = store  # internal: its tables change between versions
 
     def stats(self, by: str = "name", top: int | None = None) -> Table:
@@ -47,10 +49,13 @@ class Trace:
         events = counted(sum(self.store.row_counts.values()), "event")
         return f"<Trace of {shown or 'nothing'}: {events}{'' if self.store.complete else ', incomplete'}>"
 
+    def _repr_html_(self) -> str:
+        return notebook_html(self.store, self._sources)
+
 
 def load(*sources: str | os.PathLike[str], scheduler: str | None = None) -> Trace:
     """Read captures, other tools' traces (plain or gzipped), or folders of them.
 
     `scheduler` is the address of a Dask scheduler whose workers do the reading.
     """
-    return Trace(load_store(sources, scheduler=scheduler))
+    return Trace(load_store(sources, scheduler=scheduler), sources)

@@ -25,13 +25,15 @@ export function format(value: number | string | null | undefined, unit: Unit): s
   if (typeof value === "string") return value;
   switch (unit) {
     case "us":
-      if (Math.abs(value) < 0.9995) return value ? `${fixed(value * 1000, 0)} ns` : "0";
+      if (Math.abs(value) < 0.9995) return `${fixed(value * 1000, 0)} ${value ? "ns" : "s"}`;
       return scaled(value, 1000, ["µs", "ms", "s"]);
     case "bytes":
-      if (Math.abs(value) < 999.5) return value ? `${fixed(value, 0)} B` : "0";
+      if (Math.abs(value) < 999.5) return `${fixed(value, 0)} B`;
       return scaled(value / 1024, 1024, ["KiB", "MiB", "GiB", "TiB"]);
     case "share":
       return `${fixed(value * 100, 1)}%`;
+    case "ratio":
+      return `${fixed(value, 2)}×`;
     case "flops":
       return value ? flops(value) : "–";
     case "flops_per_s":

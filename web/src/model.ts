@@ -1,6 +1,7 @@
 // What Python hands to the page: see report/html/blocks.py. Every figure is final; the page only draws.
 
-export type Unit = "text" | "code" | "id" | "number" | "us" | "bytes" | "share" | "flops" | "flops_per_s";
+export type Unit =
+  "text" | "code" | "id" | "number" | "us" | "bytes" | "share" | "flops" | "flops_per_s" | "ratio";
 
 /** `color` names a CSS variable of theme.css, without its dashes. */
 export interface Part {
@@ -28,6 +29,8 @@ export interface Table {
   /** Makes it a tree: each row is followed by those that it holds. */
   depths?: number[];
   details?: Record<number, Table>;
+  /** The rows whose change is only noise. */
+  muted?: number[];
   search?: string;
   notes: string[];
 }
@@ -38,6 +41,8 @@ export interface Figure {
   unit: Unit;
   note?: string;
   worse?: 1 | -1;
+  /** The change may be noise, and gets no colour. */
+  muted?: boolean;
 }
 
 export interface Finding {
@@ -101,6 +106,8 @@ export type Label = [name: string, category: string, facts: [string, string][]];
 /** Times are nanoseconds. Slices are in order of start, and each start counts from the one before. */
 export interface Lane {
   label: string;
+  /** Set on the first lane of each thread. */
+  thread: string;
   gaps: number[];
   durs: number[];
   depths: number[];

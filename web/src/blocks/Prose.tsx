@@ -47,12 +47,12 @@ export function Facts({ facts }: { facts: [string, string][] }) {
 export function Figures({ figures }: { figures: Figure[] }) {
   return (
     <dl class="figures">
-      {figures.map(({ label, value, unit, note, worse }) => {
+      {figures.map(({ label, value, unit, note, worse, muted }) => {
         const [text, tone] = worse && value ? formatChange(value, unit, worse) : [format(value, unit), ""];
         return (
           <div>
-            <dt>{label}</dt>
-            <dd class={`value ${tone}`}>{text}</dd>
+            <dt title={label}>{label}</dt>
+            <dd class={muted ? "value" : `value ${tone}`}>{text}</dd>
             <dd title={note}>{note}</dd>
           </div>
         );

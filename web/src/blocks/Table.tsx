@@ -8,6 +8,8 @@ import { matching, openAtFirst, type Sort, treeOf, valueOf, visibleRows } from "
 const PAGE = 100;
 
 const isText = (column: Column) => column.unit === "text" || column.unit === "code";
+const classOf = (column: Column) =>
+  isText(column) ? "text" : column.parts ? "barred wide" : column.bar ? "barred" : "";
 
 export function TableBlock({ table }: { table: Table }) {
   const { columns, rows, depths, details } = table;
@@ -76,13 +78,13 @@ export function TableBlock({ table }: { table: Table }) {
           {parts && <Legend parts={parts} />}
         </div>
       )}
-      <table>
+      <table class={columns.filter(isText).length === 1 ? "one-name" : undefined}>
         <thead>
           <tr>
             {columns.map((column, i) => (
               <th
                 scope="col"
-                class={isText(column) ? "text" : undefined}
+                class={classOf(column)}
                 title={column.hint}
                 aria-sort={sort?.column !== i ? undefined : sort.descending ? "descending" : "ascending"}
               >
@@ -94,7 +96,7 @@ export function TableBlock({ table }: { table: Table }) {
         <tbody>
           {visible.slice(0, limit).map((row) => (
             <Fragment key={row}>
-              <tr>
+              <tr class={table.muted?.includes(row) ? "muted" : undefined}>
                 {columns.map((column, i) =>
                   i === 0 && (depths || details) ? (
                     leadingCell(row)
@@ -148,8 +150,9 @@ function TableCell({ cell, column, largest }: { cell: Cell; column: Column; larg
     ? column.parts!.map((part, i) => ({ ...part, size: cell[i + 1] }))
     : [{ label: column.title, color: column.worse ? tone : column.bar, size: Math.abs(Number(value)) }];
   return (
-    <td class={tone}>
-      <div class={column.parts ? "meter wide" : "meter"}>
+    <td class={`${tone} ${classOf(column)}`}>
+      <div class="meter">
+        <span>{text}</span>
         <span class="track" aria-hidden="true">
           {pieces.map(({ label, color, size }) => (
             <i
@@ -158,7 +161,6 @@ function TableCell({ cell, column, largest }: { cell: Cell; column: Column; larg
             />
           ))}
         </span>
-        <span>{text}</span>
       </div>
     </td>
   );

@@ -132,14 +132,20 @@ export function TimelineBlock({ timeline }: { timeline: Timeline }) {
       </div>
       <div class="lanes" ref={scroller} onScroll={(event) => setScrolled(event.currentTarget.scrollTop)}>
         <div class="gutter" style={{ width: `${GUTTER}px`, paddingTop: `${AXIS}px` }}>
-          {bands.map(({ label, height, key, isOpen, isHeading }) => (
-            <div class={isHeading ? "heading" : undefined} style={{ height: `${height}px` }} title={label}>
+          {bands.map(({ label, height, key, isOpen, isHeading, lane }) => (
+            <div
+              class={isHeading ? "heading" : undefined}
+              style={{ height: `${height}px` }}
+              title={`${label} ${lane?.thread ?? ""}`}
+            >
               {key ? (
                 <button class="opener" aria-expanded={isOpen} onClick={() => toggle(key)}>
-                  {label}
+                  {label} <small>{lane?.thread}</small>
                 </button>
               ) : (
-                <span class="leaf">{label}</span>
+                <span class="leaf">
+                  {label} <small>{lane?.thread}</small>
+                </span>
               )}
             </div>
           ))}

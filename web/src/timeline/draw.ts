@@ -64,7 +64,7 @@ function painter(theme: Theme): Painter {
       return fill ? [fill, "#0b1020"] : [step, ink];
     }
     const hue = HUES[hash(name) % HUES.length];
-    return [theme === "dark" ? `hsl(${hue} 34% 37%)` : `hsl(${hue} 58% 79%)`, ink];
+    return [theme === "dark" ? `hsl(${hue} 38% 41%)` : `hsl(${hue} 58% 79%)`, ink];
   };
 }
 

@@ -1,4 +1,4 @@
-"""Offline pages. Python describes each view as blocks of finished figures, and the script of web/ draws them."""
+"""Offline pages. Python describes each view as blocks of finished figures, and web/ draws them."""
 
 import os
 from collections.abc import Sequence
@@ -25,4 +25,5 @@ def notebook_html(store: "Store", sources: Sources = ()) -> str:
 
     page = report_page(store, sources).replace("&", "&amp;").replace("'", "&#39;")
     style = "width:100%;height:720px;border:1px solid #8884;border-radius:6px;resize:vertical"
-    return f"<div><iframe title='opscope report' sandbox='allow-scripts' style='{style}' srcdoc='{page}'></iframe></div>"
+    frame = f"title='opscope report' sandbox='allow-scripts' style='{style}' srcdoc='{page}'"
+    return f"<div><iframe {frame}></iframe></div>"

@@ -22,7 +22,7 @@ def source_name(source: str | os.PathLike[str]) -> str:
 
 
 def default_target(source: Path) -> Path:
-    """NAME.html in the current folder. It is numbered if that would replace anything but an earlier report."""
+    """NAME.html in the current folder, numbered if that would replace anything but an earlier report."""
     stem = os.fsencode(source_name(source))[:_LONGEST_STEM].decode(errors="ignore")
     names = (Path(f"{stem}-{number}.html" if number > 1 else f"{stem}.html") for number in itertools.count(1))
     return next(path for path in names if not os.path.lexists(path) or _is_report(path))

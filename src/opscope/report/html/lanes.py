@@ -12,6 +12,7 @@ from opscope.exporters.timeline import Edge, Label, Timeline
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block, cut, size_of
 from opscope.report.html.excerpt import Excerpt
+from opscope.tables.dimensions import Track
 from opscope.units import counted, format_location, format_time
 
 _MOST_LANES = 300
@@ -105,8 +106,7 @@ def _pack(
     tracks = excerpt.store.dimensions.tracks
 
     def place(lane: Lane) -> tuple[Any, ...]:
-        number = lane.order // len(Lanes.TOPICS)
-        track = tracks[number]
+        track = tracks[_track_of(lane)]
         return (
             excerpt.processes.index(track.process),
             bool(track.device),
@@ -117,11 +117,14 @@ def _pack(
 
     groups: defaultdict[Group, Block] = defaultdict(lambda: {"lanes": [], "counters": []})
     labels: dict[Label, int] = {}
+    above = ""
     for lane in sorted(by_lane, key=place):
         pieces = sorted(by_lane[lane], key=lambda piece: piece.start)
+        label, thread = _titles(lane, tracks[_track_of(lane)])
         groups[lane.group]["lanes"].append(
             {
-                "label": lane.label,
+                "label": label,
+                "thread": "" if thread == above else thread,
                 "gaps": [b - a for a, b in pairwise([origin, *(piece.start for piece in pieces)])],
                 "durs": [piece.dur for piece in pieces],
                 "depths": [piece.depth for piece in pieces],
@@ -129,6 +132,7 @@ def _pack(
                 "links": {index: piece.arrow // 2 for index, piece in enumerate(pieces) if piece.arrow},
             }
         )
+        above = thread
     for (group, category, name), readings in counters.items():
         unit = "bytes" if category in ("memory", "Device Storage") else "number"
         times, values = [moment - origin for moment, _ in readings], [value for _, value in readings]
@@ -140,6 +144,19 @@ def _pack(
         "groups": [{"label": group.label, **rows} for group, rows in groups.items()],
         "stops": [{"label": label, "start": a - origin, "end": b - origin} for label, a, b in stops],
     }
+
+
+def _track_of(lane: Lane) -> int:
+    return lane.order // len(Lanes.TOPICS)
+
+
+def _titles(lane: Lane, track: Track) -> tuple[str, str]:
+    """What a lane holds, and on which thread. A device's stream needs only its own name."""
+    thread = track.label or f"{'stream' if track.device else 'thread'} {track.tid}"
+    topic = lane.label.removesuffix(thread).removesuffix(": ")
+    if not topic and track.device:
+        return thread, ""
+    return topic[:1].upper() + topic[1:] or "Spans", thread
 
 
 def _facts(label: Label) -> list[tuple[str, str]]:

@@ -12,9 +12,9 @@ from opscope.analysis.result import Result
 from opscope.analysis.steps import Steps, find_steps
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block
+from opscope.report.html.charts import slowest_of_each
 from opscope.report.html.subject import Subject
 from opscope.report.html.tables import column, filled, left_out, stacked, table, text
-from opscope.report.html.views.steps import slowest_of_each
 
 _MOST_CELLS = 12_000
 _MOST_COLUMNS = 200
@@ -40,9 +40,10 @@ def view(subject: Subject) -> list[Block]:
         return [blocks.empty("One process, and no device", [*ranks.warnings, *devices.warnings])]
     return [
         *_heat_maps(subject),
-        *_devices(subject, devices),
         *(_ranks(subject, ranks) if is_job else []),
-        blocks.notes([*ranks.warnings, *devices.warnings]),
+        blocks.notes(ranks.warnings if is_job else []),
+        *_devices(subject, devices),
+        blocks.notes(devices.warnings),
     ]
 
 
@@ -140,9 +141,10 @@ def _devices(subject: Subject, result: Result) -> list[Block]:
         column("total_us", bar="forward"),
     ]
     rest = subject.command("stats", "--by device --format json")
-    options = [
-        ("Busy and idle", [table(times, rows, room=_TABLE_ROOM, rest=rest)]),
-        ("Idle time by cause", [table(causes, rows, room=_TABLE_ROOM, rest=rest)]),
-        ("Kernels", [table(kernels, result.extra["kernels"], room=_TABLE_ROOM, search="kernels", rest=rest)]),
+    busy, idle = (table(columns, rows, room=_TABLE_ROOM, rest=rest) for columns in (times, causes))
+    launched = table(kernels, result.extra["kernels"], room=_TABLE_ROOM, search="kernels", rest=rest)
+    return [
+        blocks.card("Devices", busy, about="Kernels that run side by side count once."),
+        blocks.card("Why they were idle", idle),
+        blocks.card("Kernels", launched, about="By the operator that launched them."),
     ]
-    return [blocks.card("Devices", *blocks.choice("Show", options))]

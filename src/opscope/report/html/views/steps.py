@@ -1,12 +1,10 @@
 """Step times as stacked phases."""
 
-import numpy as np
-
 from opscope.analysis.breakdown import PARTS, split_steps, steady_state
-from opscope.analysis.intervals import Times
 from opscope.analysis.steps import NO_STEPS, Steps, find_steps
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block
+from opscope.report.html.charts import slowest_of_each
 from opscope.report.html.subject import Subject
 from opscope.report.html.tables import left_out
 from opscope.units import format_time
@@ -31,13 +29,6 @@ def cards(subject: Subject) -> list[Block]:
     about = _FOUND_FROM[found[0].basis].format(found[0].name or f"the {found[0].basis}")
     about += ". Drag to zoom in, double-click to zoom out."
     return [blocks.card("Step time", *blocks.choice("Process", options), blocks.notes(more), about=about)]
-
-
-def slowest_of_each(dur: Times, most: int) -> tuple[Times, int]:
-    """At most that many indexes, and how many neighbours each stands for. No spike is lost, or made up."""
-    run = -(-len(dur) // most)
-    padded = np.pad(dur, (0, -len(dur) % run), constant_values=-1).reshape(-1, run)
-    return padded.argmax(axis=1) + np.arange(0, len(dur), run), run
 
 
 def _chart(subject: Subject, steps: Steps) -> list[Block]:

@@ -59,7 +59,8 @@ def view(subject: Subject) -> list[Block]:
         ]
         held = " and the ".join(f"{step.label.lower()} ({step.number})" for step in notable)
         notes.append(
-            f"This recording is too large to embed, so the page holds the {held or 'outline and the beginning'}. "
+            "This recording is too large to embed, so the page holds the "
+            f"{held or 'longest events and the beginning'}. "
             f"For the rest, open this in a trace viewer such as Perfetto: `{export}`"
             + (" Add `--steps A:B` for a piece." if notable else "")
         )
