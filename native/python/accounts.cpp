@@ -29,11 +29,12 @@ std::string text_of(PyObject* object) {
 }
 
 Account* account_for(std::string_view name, std::string_view file, int line) {
-  const Id function = define_function(name, file, line);
+  const bool our_builtin = file == "~" && name.find("opscope.") != name.npos;
+  const Origin origin = our_builtin ? Origin::kOpscope : origin_of(file);
+  const Id function = define_function(name, file, line, origin);
   Account*& account = g_by_function[function];
   auto& accounts = all_accounts();
-  if (!account)
-    account = &accounts.emplace_back(function, origin_of(file), static_cast<uint32_t>(accounts.size()));
+  if (!account) account = &accounts.emplace_back(function, origin, static_cast<uint32_t>(accounts.size()));
   return account;
 }
 

@@ -1,6 +1,6 @@
 // A background thread that runs a Python callback now and then. `threading` does not list it.
 #include "core/ticker.h"
-#include "python/binding.h"
+#include "python/interpreter.h"
 
 namespace opscope::python {
 namespace {
@@ -34,10 +34,37 @@ PyObject* set_housekeeping(PyObject*, PyObject* callback) {
   Py_RETURN_NONE;
 }
 
+// A pending call runs at the main thread's next instruction, so it queues itself until that is the right one.
+int call_if_back(void* waiting) {
+  PyObject *const frame = PyTuple_GET_ITEM(waiting, 0), *const callback = PyTuple_GET_ITEM(waiting, 1);
+  const auto caller_of = [](PyObject* callee) {
+    return Owned(callee
+                     ? reinterpret_cast<PyObject*>(PyFrame_GetBack(reinterpret_cast<PyFrameObject*>(callee)))
+                     : nullptr);
+  };
+  Owned caller = caller_of(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (caller && caller.get() != frame) caller = caller_of(caller.get());
+  if (caller && Py_AddPendingCall(call_if_back, waiting) == 0) return 0;
+  const Owned done(static_cast<PyObject*>(waiting));
+  return call_aside(callback, {}) ? 0 : -1;
+}
+
+PyObject* call_when_back_in(PyObject*, PyObject* arguments) {
+  PyObject *frame, *callback;
+  if (!PyArg_ParseTuple(arguments, "O!O", &PyFrame_Type, &frame, &callback)) return nullptr;
+  if (Py_AddPendingCall(call_if_back, Py_NewRef(arguments)) == 0) Py_RETURN_TRUE;
+  Py_DECREF(arguments);
+  Py_RETURN_FALSE;
+}
+
 }  // namespace
 
 int housekeeping_thread_id() { return g_ticker->thread_id(); }
 
-PyMethodDef kHousekeepingMethods[] = {{"set_housekeeping", set_housekeeping, METH_O, nullptr}, {}};
+PyMethodDef kHousekeepingMethods[] = {
+    {"set_housekeeping", set_housekeeping, METH_O, nullptr},
+    {"call_when_back_in", call_when_back_in, METH_VARARGS, nullptr},
+    {},
+};
 
 }  // namespace opscope::python

@@ -60,10 +60,17 @@ Position position_of(Memory& memory, Frame* frame) {
 #endif
 }
 
+// A freed object keeps its type, but the allocator puts a pointer, or null, where its count was.
+template <typename Memory>
+bool is_live(Memory& memory, const void* object, const PyTypeObject& type) {
+  const PyObject head = memory.get(static_cast<const PyObject*>(object));
+  return head.ob_type == &type && head.ob_refcnt > 0 && head.ob_refcnt <= Py_ssize_t{UINT32_MAX};
+}
+
 // Whether the position lies inside its code. One that was read while it changed may not.
 template <typename Memory>
 bool is_plausible(Memory& memory, const Position& position) {
-  if (memory.get(&reinterpret_cast<PyObject*>(position.code)->ob_type) != &PyCode_Type) return false;
+  if (!is_live(memory, position.code, PyCode_Type)) return false;
 #if PY_VERSION_HEX >= 0x030B0000
   if (position.offset > memory.get(&position.code->ob_base.ob_size)) return false;
 #endif

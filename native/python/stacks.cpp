@@ -49,18 +49,6 @@ std::string read_text(Memory& memory, PyObject* object) {
   return text;
 }
 
-template <typename Memory>
-StackCache::Place resolve(Memory& memory, const interpreter::Position& position) {
-  PyCodeObject* const code = position.code;
-  const std::string name = read_text(memory, memory.get(interpreter::name_field(code)));
-  const std::string file = read_text(memory, memory.get(&code->co_filename));
-  const int first_line = memory.get(&code->co_firstlineno);
-  auto* const bytes = reinterpret_cast<PyBytesObject*>(memory.get(&code->co_linetable));
-  std::string table(std::clamp<Py_ssize_t>(memory.get(&bytes->ob_base.ob_size), 0, kLongestLineTable), 0);
-  if (!memory.copy(table.data(), bytes->ob_sval, table.size())) return {};
-  return {define_function(name, file, first_line), interpreter::line_at(table, first_line, position.offset)};
-}
-
 // A dead code object's address passes to the next one, so what it points to counts as well.
 template <typename Memory>
 uint64_t identity_of(Memory& memory, const interpreter::Position& position) {
@@ -69,6 +57,26 @@ uint64_t identity_of(Memory& memory, const interpreter::Position& position) {
   const uint64_t texts = word(memory.get(&code->co_filename)) * 31 + word(memory.get(&code->co_name));
   const uint64_t place = static_cast<uint64_t>(memory.get(&code->co_firstlineno)) << 32 ^ position.offset;
   return mix(mix(word(code), texts << 16), place);
+}
+
+template <typename Memory>
+std::optional<StackCache::Place> resolve(Memory& memory, const interpreter::Position& position,
+                                         uint64_t identity) {
+  PyCodeObject* const code = position.code;
+  const std::string name = read_text(memory, memory.get(interpreter::name_field(code)));
+  const std::string file = read_text(memory, memory.get(&code->co_filename));
+  const int first_line = memory.get(&code->co_firstlineno);
+  auto* const bytes = reinterpret_cast<PyBytesObject*>(memory.get(&code->co_linetable));
+  std::string table(std::clamp<Py_ssize_t>(memory.get(&bytes->ob_base.ob_size), 0, kLongestLineTable), 0);
+  if (!memory.copy(table.data(), bytes->ob_sval, table.size())) return std::nullopt;
+  if constexpr (Memory::kMayTear) {
+    // What was read belongs to this code only if the code is still there afterwards.
+    memory.refresh();
+    if (!interpreter::is_plausible(memory, position) || identity_of(memory, position) != identity)
+      return std::nullopt;
+  }
+  return StackCache::Place{define_function(name, file, first_line, origin_of(file)),
+                           interpreter::line_at(table, first_line, position.offset)};
 }
 
 template <typename Memory>
@@ -82,10 +90,10 @@ std::optional<Id> read_stack(Memory& memory, PyThreadState* state, ThreadLog& re
     frame = positions[depth].caller;
     depth += positions[depth].code != nullptr;
   }
-  uint64_t hash = 0;
+  uint64_t identities[kDeepestStack], hash = 0;
   for (size_t index = 0; index < depth; ++index) {
     if (Memory::kMayTear && !interpreter::is_plausible(memory, positions[index])) return std::nullopt;
-    hash = mix(hash, identity_of(memory, positions[index]));
+    hash = mix(hash, identities[index] = identity_of(memory, positions[index]));
   }
   if (memory.failed()) return std::nullopt;
   if (!depth) return 0;
@@ -97,13 +105,17 @@ std::optional<Id> read_stack(Memory& memory, PyThreadState* state, ThreadLog& re
   Id frame = 0;
   while (depth--) {
     if (!interpreter::has_started(memory, positions[depth])) continue;
-    StackCache::Place& place = cache.places[identity_of(memory, positions[depth])];
-    if (!place.function) place = resolve(memory, positions[depth]);
-    if (memory.failed()) return std::nullopt;
+    if (!cache.places.count(identities[depth])) {
+      const auto resolved = resolve(memory, positions[depth], identities[depth]);
+      if (!resolved) return std::nullopt;
+      cache.places[identities[depth]] = *resolved;
+    }
+    const StackCache::Place& place = cache.places[identities[depth]];
     const Id inner = recorder::define({Defined::kFrame, {frame, place.function, place.line}});
     if (!inner) break;
     frame = inner;
   }
+  if (memory.failed()) return std::nullopt;
   return cache.stacks[hash] = frame;
 }
 
@@ -139,8 +151,8 @@ Origin origin_of(std::string_view file) {
   return installed ? Origin::kLibrary : Origin::kUser;
 }
 
-Id define_function(std::string_view name, std::string_view file, int line) {
-  return recorder::define({Defined::kFunction, {line, static_cast<int64_t>(origin_of(file))}, {name, file}});
+Id define_function(std::string_view name, std::string_view file, int line, Origin origin) {
+  return recorder::define({Defined::kFunction, {line, static_cast<int64_t>(origin)}, {name, file}});
 }
 
 Id own_stack(ThreadLog& thread) {

@@ -14,6 +14,6 @@ Id own_stack(ThreadLog& thread);
 std::optional<Id> other_stack(CheckedMemory& memory, PyThreadState* state);
 
 Origin origin_of(std::string_view file);
-Id define_function(std::string_view name, std::string_view file, int line);
+Id define_function(std::string_view name, std::string_view file, int line, Origin origin);
 
 }  // namespace opscope::python

@@ -56,7 +56,7 @@ def test_signal_handling_is_the_programs_own(tmp_path):
     source = """
         import signal, sys, threading
         print([signal.getsignal(number) for number in range(1, 32)], signal.pthread_sigmask(0, []))
-        print([line for line in open("/proc/self/status") if line.startswith(("SigIgn", "SigBlk"))])
+        print([int(line[7:], 16) % 2**31 for line in open("/proc/self/status") if line.startswith("SigIgn")])
         print(threading.enumerate()[1:], sys.path, sys.argv, sys.getprofile(), sys.gettrace(), __name__)
     """
     done = record(tmp_path, source, arguments=["-o", "--quiet", "a b"])

@@ -85,20 +85,10 @@ def _gaps(process: Process, state: dict[str, Any], dropped_older: bool, damaged:
     elif not process.info["ended"] and not process.is_child:
         if process.info["running"]:
             gaps.append("is still running; this is what it has finished so far.")
-        elif state.get("crash_safe"):
-            gaps.append(
-                "did not end its recording (killed, crashed, or running on another host). All that it had finished is here."
-            )
         else:
-            gaps.append(
-                "did not end its recording (killed, crashed, or running on another host). Its last 0.1 s and its live tensors may be missing."
-            )
-    if not process.info["ended"]:
-        engines = {str(n.get("engine")) for n in process.info["notes"] if n.get("note") == "buffering"}
-        gaps += [
-            f"may lack its latest operators from {engine}, which keeps them in memory for a second or more."
-            for engine in sorted(engines)
-        ]
+            loss = "Its last 0.1 s and its live tensors may be missing."
+            loss = "All that it had finished is here." if state.get("crash_safe") else loss
+            gaps.append(f"did not end its recording (killed, crashed, or running on another host). {loss}")
     if dropped_older:
         gaps.append(
             "outgrew --keep, so its oldest events are gone. Counts and totals by name, layer and traced "
@@ -122,7 +112,8 @@ def _check_version(path: Path) -> None:
     version = read_object(path).get("format")
     if isinstance(version, int) and version > VERSION:
         raise OpscopeError(
-            f"{path.parent} has capture format {version}, and this opscope reads up to {VERSION}. Upgrade opscope."
+            f"{path.parent} has capture format {version}, and this opscope reads up to {VERSION}. "
+            "Upgrade opscope."
         )
 
 

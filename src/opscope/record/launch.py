@@ -55,7 +55,7 @@ def run_program(command: list[str], environment: Mapping[str, str]) -> int:
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, its exit status would be lost
 
     def prepare() -> None:
-        _die_with_parent()
+        die_with_parent()
         signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
@@ -86,7 +86,7 @@ def exit_as(returncode: int) -> NoReturn:
     sys.exit(returncode if returncode >= 0 else 128 - returncode)
 
 
-def _die_with_parent() -> None:
+def die_with_parent() -> None:
     """SIGKILL cannot be passed on, so the kernel does it."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
@@ -99,7 +99,7 @@ class _Witness:
         self._pid = os.fork()
         if self._pid == 0:
             try:
-                _die_with_parent()
+                die_with_parent()
                 os.closerange(0, report)
                 while True:
                     os.write(report, bytes([signal.sigwait(_FORWARDED)]))

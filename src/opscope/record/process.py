@@ -232,13 +232,21 @@ def _before_fork() -> None:
 
 
 def _after_fork_in_parent() -> None:
-    try:
+    _lock.release()
+    if not _sessions:
+        return
+    # Newer Pythons count threads after this hook, so ours start once the fork has returned.
+    deferrable = sys.version_info >= (3, 12) and threading.current_thread() is threading.main_thread()
+    if not (deferrable and _native.call_when_back_in(sys._getframe(1), _restart_threads)):
+        _restart_threads()
+
+
+def _restart_threads() -> None:
+    with _lock:
         if _sessions:
             _native.set_draining(True)
             _probes.configure(_probes.wanted)
             _native.set_housekeeping(_tend)
-    finally:
-        _lock.release()
 
 
 @guarded("a forked process")

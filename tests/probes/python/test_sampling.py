@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from recorded import record, rows
 
@@ -35,7 +37,8 @@ def burst():
         pass
 
 DATA = bytes(5_000_000)
-for helper in (threading.Thread(target=in_thread), multiprocessing.get_context("fork").Process(target=in_worker)):
+Process = multiprocessing.get_context("fork").Process
+for helper in (threading.Thread(target=in_thread), Process(target=in_worker)):
     helper.start(); helper.join()
 compute(); naïve_wait(); without_the_lock(); brief_python_between_sleeps()
 """
@@ -88,3 +91,18 @@ def test_stacks_that_change_fast_and_code_that_dies_do_no_harm(tmp_path):
     own = {row["name"].split(".")[-1] for row in found if row["file"].endswith("program.py")}
     assert "dive" in own
     assert own <= {"<module>", "dive", "churn", "<genexpr>", "<listcomp>"}
+
+
+def test_code_that_is_freed_while_it_is_read_leaves_no_garbage(tmp_path):
+    source = """
+        import time
+        began, number = time.perf_counter(), 0
+        while time.perf_counter() - began < 2:
+            number += 1
+            text = f"def made_{number}(): return sum(range(2000))\\nmade_{number}()"
+            exec(compile(text, "/made.py", "exec"), {})
+    """
+    functions = opscope.load(record(tmp_path, source).capture).store.dimensions.functions
+    made = [function for function in functions if function.file == "/made.py"]
+    assert all(re.fullmatch(r"made_\d+|<module>", function.name) and function.line == 1 for function in made)
+    assert all(re.fullmatch(r"/.*\.py|<.*>|", function.file) for function in functions)

@@ -96,14 +96,15 @@ def test_an_operator_that_raises_is_counted_and_ends(tmp_path):
 def test_workers_of_both_kinds_are_recorded_and_a_kill_loses_nothing(tmp_path):
     source = """
         import os, time, torch
-        class Items(torch.utils.data.Dataset):
+        from torch.utils.data import DataLoader, Dataset
+        class Items(Dataset):
             def __len__(self): return 8
             def __getitem__(self, index):
                 time.sleep(0.03)
                 return torch.ones(2).flip(0)
         if __name__ == "__main__":
             for method, workers in (("fork", 2), ("spawn", 1)):
-                list(torch.utils.data.DataLoader(Items(), num_workers=workers, multiprocessing_context=method))
+                list(DataLoader(Items(), num_workers=workers, multiprocessing_context=method))
             for _ in range(7000):
                 torch.ones(2).neg()
             os.kill(os.getpid(), 9)

@@ -10,7 +10,7 @@ class SamplerProbe(Probe):
     def configure(self, wanted: Wanted) -> None:
         if not _native.set_sampling(bool(wanted.features & Feature.STACKS)):
             notes.warn(
-                "Python stacks are not sampled, because this sandbox forbids process_vm_readv or new threads. "
+                "Python stacks are not sampled, because process_vm_readv or a new thread was refused. "
                 "--python still traces calls."
             )
 
