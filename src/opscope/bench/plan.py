@@ -130,7 +130,7 @@ def _check_onnx(case: Case, plain: Case) -> tuple[int, ...]:
     first, *_ = (given.shape(case.batch_size, case.input_shape) for given in inputs)
     if (first or (1,))[0] != case.batch_size:
         raise OpscopeError(
-            f"the file fixes its batch size at {plain.batch_size}. Use that, or export it with a dynamic batch."
+            f"the file fixes its batch size at {plain.batch_size}. Use that, or export a dynamic batch."
         )
     if case.input_shape not in (None, first[1:]):
         raise OpscopeError(

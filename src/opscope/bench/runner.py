@@ -45,7 +45,7 @@ def _save(results: list[Row], run: Path) -> None:
 def _run_case(case: Case, result: Row, run: Path) -> None:
     endings = {"capture": ".opscope", "graph": ".graph.json", "log": ".log"}
     files = {key: run.absolute() / (result["name"] + ending) for key, ending in endings.items()}
-    # The export has a process of its own, so that PyTorch's memory and threads are not charged to ONNX Runtime.
+    # The export has a process of its own, so that PyTorch's memory is not charged to ONNX Runtime.
     exports = case.engine == ONNX_RUNTIME and case.network.source != "onnx"
     with tempfile.TemporaryDirectory(prefix="opscope-bench-") as scratch, files["log"].open("xb") as log:
         job = Job(case, Path(scratch), files["capture"], files["graph"])

@@ -41,17 +41,17 @@ def _workload(job: Job) -> Workload:
 def _time(job: Job, workload: Workload) -> None:
     job.report(stage="warming up")
     began = time.perf_counter()
-    with workload.for_timing() as iterate:
-        # Compilation is never timed as an iteration, even with a dry_run of 0.
-        if job.case.dry_run or job.case.mode == "hybrid":
-            iterate()
-        setup_ms = job.outcome().get("export_ms", 0) + (time.perf_counter() - began) * 1000
-        job.report(stage="running", setup_ms=setup_ms)
-        _forget_peak_memory()
-        for _ in range(job.case.dry_run - 1):
-            iterate()
-        times = [_milliseconds(iterate) for _ in range(job.case.iteration)]
-        job.report(times_ms=times, peak_memory_bytes=_peak_memory(), **workload.facts())
+    iterate = workload.prepare()
+    # Compilation is never timed as an iteration, even with a dry_run of 0.
+    if job.case.dry_run or job.case.mode == "hybrid":
+        iterate()
+    setup_ms = job.outcome().get("export_ms", 0) + (time.perf_counter() - began) * 1000
+    job.report(stage="running", setup_ms=setup_ms)
+    _forget_peak_memory()
+    for _ in range(job.case.dry_run - 1):
+        iterate()
+    times = [_milliseconds(iterate) for _ in range(job.case.iteration)]
+    job.report(times_ms=times, peak_memory_bytes=_peak_memory(), **workload.facts())
 
 
 def _milliseconds(iterate: Iteration) -> float:
@@ -63,7 +63,7 @@ def _milliseconds(iterate: Iteration) -> float:
 def _profile(job: Job, workload: Workload, iterations: int) -> None:
     """Step 0 prepares and warms up again, outside the window, so the capture holds steady steps only."""
     with opscope.profile(job.capture, fusion=job.case.fusion, shapes=True, steps=(1, iterations + 1)):
-        iterate = workload.for_profiling()
+        iterate = workload.prepare()
         for _ in range(iterations + 1):
             iterate()
             opscope.step()

@@ -1,8 +1,6 @@
 """Symbolic inference, on ONNX Runtime."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,11 +34,7 @@ class OnnxWorkload:
             for turn in range(len(arrays[0]))
         ]
 
-    @contextlib.contextmanager
-    def for_timing(self) -> Iterator[Iteration]:
-        yield self.for_profiling()
-
-    def for_profiling(self) -> Iteration:
+    def prepare(self) -> Iteration:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self._case.threads or 0
         if self._case.fusion == "split":

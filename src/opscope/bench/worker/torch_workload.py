@@ -1,9 +1,7 @@
 """Inference and training on PyTorch: eager, compiled or exported."""
 
-import contextlib
 import itertools
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,11 +31,7 @@ class TorchWorkload:
         if vocabulary := _vocabulary(self.model, self.batches[0]):
             self.batches = [torch.randint(vocabulary, shape, device=place["device"])]
 
-    @contextlib.contextmanager
-    def for_timing(self) -> Iterator[Iteration]:
-        yield self.for_profiling()
-
-    def for_profiling(self) -> Iteration:
+    def prepare(self) -> Iteration:
         model, batches = self._in_mode(), itertools.cycle(self.batches)
         finish = torch.cuda.synchronize if self._on_gpu else lambda: None
         torch.set_grad_enabled(self._case.train)
@@ -71,7 +65,8 @@ class TorchWorkload:
     def _in_mode(self) -> Any:
         if self._case.mode == "hybrid":
             torch.compiler.reset()
-            return torch.compile(self.model)
+            # A recording splits compiled code by running it eagerly, and the timing must be of the same thing.
+            return torch.compile(self.model, disable=self._case.fusion == "split")
         if self._case.mode == "symbolic":
             return torch.export.export(self.model, (self.batches[0],)).module()
         return self.model
