@@ -11,6 +11,7 @@ struct StackCache {
   struct Place {
     Id function;
     int line;
+    Origin origin;
   };
   static constexpr size_t kLargest = 1 << 15;
   std::unordered_map<uint64_t, Place> places;
@@ -22,6 +23,10 @@ namespace {
 
 constexpr size_t kDeepestStack = 256;  // the innermost frames of a deeper one are kept
 constexpr Py_ssize_t kLongestText = 4096, kLongestLineTable = 4 << 20;
+
+// A compiler's stacks hardly ever repeat. Shortening new stacks in good time leaves room for the user's code.
+constexpr Id kManyDefinitions = 100'000;
+std::atomic<bool> g_abbreviating{false};
 
 using OriginRules = std::vector<std::pair<std::string, Origin>>;
 std::atomic<const OriginRules*> g_rules{new OriginRules};
@@ -75,8 +80,9 @@ std::optional<StackCache::Place> resolve(Memory& memory, const interpreter::Posi
     if (!interpreter::is_plausible(memory, position) || identity_of(memory, position) != identity)
       return std::nullopt;
   }
-  return StackCache::Place{define_function(name, file, first_line, origin_of(file)),
-                           interpreter::line_at(table, first_line, position.offset)};
+  const Origin origin = origin_of(file);
+  const int line = interpreter::line_at(table, first_line, position.offset);
+  return StackCache::Place{define_function(name, file, first_line, origin), line, origin};
 }
 
 template <typename Memory>
@@ -103,6 +109,7 @@ std::optional<Id> read_stack(Memory& memory, PyThreadState* state, ThreadLog& re
   if (const auto known = cache.stacks.find(hash); known != cache.stacks.end()) return known->second;
   if (cache.stacks.size() + cache.places.size() > StackCache::kLargest) cache = {};
   Id frame = 0;
+  bool in_gap = false;
   while (depth--) {
     if (!interpreter::has_started(memory, positions[depth])) continue;
     if (!cache.places.count(identities[depth])) {
@@ -110,9 +117,16 @@ std::optional<Id> read_stack(Memory& memory, PyThreadState* state, ThreadLog& re
       if (!resolved) return std::nullopt;
       cache.places[identities[depth]] = *resolved;
     }
-    const StackCache::Place& place = cache.places[identities[depth]];
+    StackCache::Place place = cache.places[identities[depth]];
+    if (depth && place.origin == Origin::kLibrary && g_abbreviating.load(std::memory_order_relaxed)) {
+      if (std::exchange(in_gap, true)) continue;
+      place = {define_function("(library frames left out)", "~", 0, Origin::kLibrary), 0, Origin::kLibrary};
+    } else {
+      in_gap = false;
+    }
     const Id inner = recorder::define({Defined::kFrame, {frame, place.function, place.line}});
     if (!inner) break;
+    if (inner > kManyDefinitions) g_abbreviating.store(true, std::memory_order_relaxed);
     frame = inner;
   }
   if (memory.failed()) return std::nullopt;

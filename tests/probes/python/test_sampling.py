@@ -106,3 +106,19 @@ def test_code_that_is_freed_while_it_is_read_leaves_no_garbage(tmp_path):
     made = [function for function in functions if function.file == "/made.py"]
     assert all(re.fullmatch(r"made_\d+|<module>", function.name) and function.line == 1 for function in made)
     assert all(re.fullmatch(r"/.*\.py|<.*>|", function.file) for function in functions)
+
+
+def test_after_very_many_stacks_library_frames_give_way_and_say_so(tmp_path):
+    source = """
+        import json, time, opscope
+        for number in range(100_001):
+            with opscope.span(str(number)): pass
+        def late():
+            began = time.perf_counter()
+            while time.perf_counter() - began < 0.5:
+                json.dumps([[1.5]] * 500, indent=1, sort_keys=True)
+        late()
+    """
+    found = rows(record(tmp_path, source).capture, "function")
+    assert found["late"]["total_us"] > 300_000
+    assert "(library frames left out)" in found
