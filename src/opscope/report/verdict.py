@@ -14,7 +14,7 @@ _BRIEF_FINDINGS = 2
 
 
 class Verdict(Mapping[str, Any]):
-    """The keys of `opscope explain --format json`, which are attributes too. It prints as that command does."""
+    """The keys of `opscope explain --format json`, also as attributes. It prints as that command does."""
 
     def __init__(self, store: Store) -> None:
         self._explanation = explain(store)

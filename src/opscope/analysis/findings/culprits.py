@@ -41,8 +41,8 @@ def sampled(store: Store, tracks: Iterable[int], moments: Intervals) -> list[Act
     if not len(moments):
         return []
     found = store.columns(
-        f"SELECT frame * 4::BIGINT + state AS seen, start + dur AS taken, dur FROM samples WHERE {one_of('track', tracks)} "
-        f"AND start + dur BETWEEN {moments.start[0]} AND {moments.end[-1]}"
+        f"SELECT frame * 4::BIGINT + state AS seen, start + dur AS taken, dur FROM samples "
+        f"WHERE {one_of('track', tracks)} AND start + dur BETWEEN {moments.start[0]} AND {moments.end[-1]}"
     )
     inside = moments.contains(found["taken"] - 1)
     # The samples of a sleeping thread are merged, so a long one is cut to the moments that it covers.

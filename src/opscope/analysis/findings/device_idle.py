@@ -43,9 +43,9 @@ def find(run: Run, work: DeviceWork) -> Finding | None:
     by_phase["is outside the phases that were recorded"] = remaining.total
     doing = max(by_phase, key=by_phase.__getitem__)
     evidence = (
-        f"No kernel or copy runs for {run.in_words(share)}. For {format_share(by_host)} of that the host has not "
-        f"yet launched the next one, and for {format_share(by_phase[doing] / idle.total)} it {doing}. "
-        f"Gaps of over {format_time(_LONG_GAP_NS / 1000)} make up {format_share(in_long_gaps)}."
+        f"No kernel or copy runs for {run.in_words(share)}. For {format_share(by_host)} of that the host "
+        f"has not yet launched the next one, and for {format_share(by_phase[doing] / idle.total)} it "
+        f"{doing}. Gaps of over {format_time(_LONG_GAP_NS / 1000)} make up {format_share(in_long_gaps)}."
     )
     operators = np.bincount(work.operator[following], gaps)
     if operators[1:].any():
@@ -59,8 +59,8 @@ def find(run: Run, work: DeviceWork) -> Finding | None:
         advice = "Pass fused=True or foreach=True to the optimizer, so that it launches a few large kernels."
     elif in_long_gaps > 0.5:
         advice = (
-            "Find what the host does in the long gaps (`opscope report`), and move it to workers. Avoid .item(), "
-            ".cpu() and printing of tensors in the loop, and copy with non_blocking=True."
+            "Find what the host does in the long gaps (`opscope report`), and move it to workers. Avoid "
+            ".item(), .cpu() and printing of tensors in the loop, and copy with non_blocking=True."
         )
     else:
         advice = "Launch fewer, larger kernels: raise the batch size, or use torch.compile or CUDA graphs."

@@ -25,6 +25,7 @@ class _Operators(NamedTuple):
     name: Times
     layer: Times
     step: Times
+    same: Times  # shared by the calls at one place in every step
     dur: Times
     lead: Times
 
@@ -32,9 +33,8 @@ class _Operators(NamedTuple):
 def find(run: Run) -> Finding | None:
     if 2 * (run.device_busy & run.moments).total > run.moments.total or not (found := _read(run)):
         return None
-    steps = len(np.unique(found.step))
     # Tiny operators that load a batch are the input's problem.
-    tiny = (found.dur <= thresholds.TINY_OPERATOR_NS) & ~run.during(Phase.DATA).contains(found.start)
+    tiny = _are_tiny(run, found) & ~run.during(Phase.DATA).contains(found.start)
     in_backward = run.during(Phase.BACKWARD).contains(found.start)
     in_optimizer = (run.during(Phase.OPTIMIZER) - run.during(Phase.FORWARD)).contains(
         found.start
@@ -47,7 +47,10 @@ def find(run: Run) -> Finding | None:
     by_optimizer = per_step(tiny & in_optimizer) >= max(
         thresholds.FLOOD_OPTIMIZER_OPERATORS, 2 * per_step(issued)
     )
-    if per_step(issued) < thresholds.FLOOD_OPERATORS and not by_optimizer:
+    repeats = np.unique((found.name << 32 | found.layer)[issued], return_counts=True)[1].max(initial=0)
+    is_loop = repeats >= thresholds.LOOP_CALLS * (found.step[-1] - found.step[0] + 1)
+    count = per_step(issued | (tiny & in_backward) if is_loop else issued)
+    if count < thresholds.FLOOD_OPERATORS and not by_optimizer:
         return None
     flood = tiny & (in_optimizer if by_optimizer else ~in_optimizer)
     # The Python between two tiny operators is part of their cost, and a longer pause is something else.
@@ -58,24 +61,42 @@ def find(run: Run) -> Finding | None:
     blamed = flood & ~in_backward
     where, caller = _issuer(run, found, blamed)
     common = run.store.dimensions.names[int(np.bincount(found.name[blamed]).argmax())].name
+    typical = format_time(float(np.median(found.dur[flood])) / 1000)
     evidence = (
-        f"A step runs {per_step(flood):,} operators of typically {format_time(np.median(found.dur[flood]) / 1000)}"
-        f", most often {common}. With the Python between them they take {run.in_words(share)}."
+        f"A step runs {per_step(flood):,} operators of typically {typical}, most often {common}. "
+        f"With the Python between them they take {run.in_words(share)}."
     )
     if backward := per_step(flood & in_backward):
         evidence += f" {backward:,} of them are the backward pass of the others."
     if caller:
         evidence += f" {where.function} is called from {caller}."
+    loop = f"the loop in or around {where.function}" if where.function else "the loop that issues them"
     advice = (
-        "Pass foreach=True or fused=True to the optimizer, or join the many small parameters into a few."
-        if by_optimizer
-        else f"Replace the loop{f' in or around {where.function}' if where.function else ''} with operations on "
-        "whole tensors or a fused module (nn.GRU, nn.LSTM), or compile it with torch.compile. A larger batch "
-        "also does more work in the same number of calls."
+        f"Replace {loop} with operations on whole tensors or a fused module (nn.GRU, nn.LSTM), or compile it "
+        "with torch.compile. A larger batch also does more work in the same number of calls."
     )
+    if by_optimizer:
+        advice = "Pass fused=True to the optimizer, or join the many small parameters into a few."
     cause = f"{format_share(share)} of each step goes to calling tiny operators."
     figures = {"operators_per_step": per_step(flood)}
-    return Finding("dispatch-bound", share, cause, evidence, advice, where, figures) if steps > 1 else None
+    return Finding("dispatch-bound", share, cause, evidence, advice, where, figures)
+
+
+def _are_tiny(run: Run, found: _Operators) -> NDArray[np.bool_]:
+    """An operator such as a recurrent cell is tiny if it is made of tiny ones. One step shows that."""
+    sample = np.flatnonzero(found.step == found.step[0])
+    inner = np.sort(
+        run.store.columns(
+            f"SELECT start FROM spans WHERE {one_of('track', run.threads)} AND depth > 0 "
+            f"AND start BETWEEN {found.start[0]} AND {found.end[sample].max()}"
+        )["start"]
+    )
+    parts = np.zeros(found.same.max() + 1, np.int64)
+    parts[found.same[sample]] = np.searchsorted(inner, found.end[sample]) - np.searchsorted(
+        inner, found.start[sample]
+    )
+    longest = np.maximum(parts[found.same] * thresholds.TINY_PART_NS, thresholds.TINY_OPERATOR_NS)
+    return np.asarray(found.dur <= longest)
 
 
 def _read(run: Run) -> _Operators | None:
@@ -104,7 +125,7 @@ def _read(run: Run) -> _Operators | None:
     before = np.concatenate([first[:1], np.maximum.accumulate(start + dur)[:-1]])
     lead = np.maximum(run.moments.within(np.minimum(before, start), start), 0)
     same = _same_call(name << 32 | layer, step)
-    return _Operators(start, start + dur, name, layer, step, _typical(dur, same), _typical(lead, same))
+    return _Operators(start, start + dur, name, layer, step, same, _typical(dur, same), _typical(lead, same))
 
 
 def _same_call(kind: Times, step: Times) -> Times:

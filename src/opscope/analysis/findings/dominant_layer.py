@@ -139,11 +139,12 @@ def _describe(
     in_python = 2 * culprits.total(a for a in seen if a.state != SampleState.OPERATOR) > culprits.total(seen)
     where = culprits.place(store, seen or culprits.allocating(store, run.stepping_tracks, forward))
     prefix = "device_" if run.device_busy and "device_us" in row else ""
+    there, back = (format_time(row[f"{prefix}{way}_us"] / steps) for way in ("forward", "backward"))
     evidence = (
-        f"It takes {run.in_words(share)} (forward {format_time(row[f'{prefix}forward_us'] / steps)}, backward "
-        f"{format_time(row[f'{prefix}backward_us'] / steps)}), {format_share(layer.time / model_time)} of the "
-        f"model's time. The slowest of the {counted(others, 'other layer')}, "
-        f"{rival.row['name'] or rival.row['model']}, takes {format_time(rival.time / steps)}."
+        f"It takes {run.in_words(share)} (forward {there}, backward {back}), "
+        f"{format_share(layer.time / model_time)} of the model's time. The slowest of the "
+        f"{counted(others, 'other layer')}, {rival.row['name'] or rival.row['model']}, "
+        f"takes {format_time(rival.time / steps)}."
     )
     if in_python and not prefix and 2 * row["forward_us"] > row["total_us"]:
         advice = (

@@ -26,8 +26,8 @@ def find(run: Run) -> Finding | None:
     counts = Counter(names[number].name for number in phases.name[rows].tolist() if number)
     full = counts["generation 2"]
     evidence = (
-        f"{counted(int(rows.sum()), 'pause')}, {full:,} of them full collections, take {run.in_words(share)}. "
-        f"The longest is {format_time(int((pauses.end - pauses.start).max()) / 1000)}."
+        f"{counted(int(rows.sum()), 'pause')}, {full:,} of them full collections, take "
+        f"{run.in_words(share)}. The longest is {format_time(int((pauses.end - pauses.start).max()) / 1000)}."
     )
     where = culprits.place(run.store, culprits.sampled(run.store, run.threads, pauses))
     # Left to itself, Python makes ten collections of the middle generation for each full one.
@@ -35,8 +35,8 @@ def find(run: Run) -> Finding | None:
         advice = "The program calls gc.collect() itself: take that call out of the loop, or make it rare."
     else:
         advice = (
-            "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold(). Or make fewer "
-            "lists, dicts and objects in a step."
+            "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold(). Or make "
+            "fewer lists, dicts and objects in a step."
         )
     cause = f"Python's garbage collector takes {format_share(share)} of each step."
     return Finding("gc-pause", share, cause, evidence, advice, where)

@@ -1,6 +1,7 @@
 """The loop waits for its batches."""
 
 import re
+from itertools import takewhile
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from opscope.analysis.findings.plain_input import find_plain_input
 from opscope.analysis.findings.run import Run
 from opscope.analysis.intervals import Intervals, Times
 from opscope.analysis.selection import host_tracks, one_of, with_helpers
-from opscope.kinds import Origin, Phase, SampleState
+from opscope.kinds import Origin, Phase
 from opscope.units import format_share
 
 _HANDS_OVER = re.compile(r"/(queues?|threading|selectors|connection|synchronize|pool|_base|popen_\w+)\.py$")
 _LOADER = "torch/utils/data/"
+_USERS_PART = 0.3  # with less of the time in the user's functions, a library's is named, such as a transform
 
 
 def find(run: Run) -> Finding | None:
@@ -34,20 +36,27 @@ def find(run: Run) -> Finding | None:
         evidence += " Most of that is the start of an epoch, when the DataLoader's workers are made anew."
         advice = "Pass persistent_workers=True to the DataLoader, or make epochs longer."
         return Finding("input-bound", share, cause, evidence, advice, culprits.place(run.store, own))
-    elsewhere = _producers(run) if 2 * culprits.total(_blocked(run, own)) > culprits.total(own) else []
-    culprit = _blame(run, elsewhere or own, has_loader)
+    elsewhere = _producers(run, has_loader) if _is_handed_over(run, own) else []
+    # Workers that are mostly idle are not what is waited for: handing the batches over is.
+    if 2 * culprits.total(elsewhere) < (by_loader + by_hand).sum():
+        elsewhere = []
+    inside = [_inside_loader(run, activity) for activity in elsewhere or own]
+    culprit = culprits.blame(run.store, inside)
+    is_users = culprit is not None and culprit.share >= _USERS_PART
+    if not is_users:
+        culprit = culprits.blame(run.store, inside, Origin.LIBRARY)
     if culprit is None:
         advice = "Raise the DataLoader's num_workers. `opscope run` would also name the slow function."
         return Finding("input-bound", share, cause, evidence, advice)
-    name, state = culprit.where.function, "asleep or in I/O" if culprit.waiting > 0.5 else "computing"
+    state = "asleep or in I/O" if culprit.waiting > 0.5 else "computing"
     whose = "the workers' busy time" if elsewhere else "that, in the main process"
-    evidence += f" {name} has {format_share(culprit.share)} of {whose}, mostly {state}."
-    where = culprit.where
-    if not elsewhere and culprits.blame(run.store, own) and _is_librarys(run, culprit):
-        where = culprits.place(run.store, own)
-    return Finding(
-        "input-bound", share, cause, evidence, _advice(culprit, bool(elsewhere), has_loader), where
-    )
+    evidence += f" {culprit.where.function} has {format_share(culprit.share)} of {whose}, mostly {state}."
+    where = culprit.where if is_users or elsewhere else culprits.place(run.store, own)
+    if not elsewhere and has_loader and _is_handed_over(run, own):
+        advice = "The workers keep up, and passing batches on takes the time: try larger ones, or no workers."
+    else:
+        advice = _advice(culprit, is_users, bool(elsewhere), has_loader)
+    return Finding("input-bound", share, cause, evidence, advice, where)
 
 
 def _share_without_tracing(run: Run, lost: Times, waiting: Intervals) -> float:
@@ -61,8 +70,9 @@ def _share_without_tracing(run: Run, lost: Times, waiting: Intervals) -> float:
         return share
     low, high = run.steps.steady_window
     buckets = run.store.columns(
-        f"SELECT min(start) AS start, count(*) AS calls FROM calls WHERE {one_of('track', run.stepping_tracks)} "
-        f"AND start BETWEEN {low} AND {high} GROUP BY start // {max((high - low) // 500_000, 10_000)}"
+        f"SELECT min(start) AS start, count(*) AS calls FROM calls "
+        f"WHERE {one_of('track', run.stepping_tracks)} AND start BETWEEN {low} AND {high} "
+        f"GROUP BY start // {max((high - low) // 500_000, 10_000)}"
     )
     in_model = run.during(Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER) - waiting
     cost = buckets["calls"] * thresholds.TRACED_CALL_NS / run.moments.total
@@ -75,44 +85,32 @@ def _restarts(run: Run) -> Intervals:
     return run.phases.cover(np.isin(run.phases.name, names)) & run.moments
 
 
-def _blocked(run: Run, activities: list[Activity]) -> list[Activity]:
-    """Those that wait on a queue or a lock, for what another thread or process does."""
-    return [
-        activity
-        for activity in activities
-        if activity.state == SampleState.WAITING
-        and _HANDS_OVER.search(function_of(run.store, activity.frames[-1]).file)
-    ]
+def _is_handed_over(run: Run, activities: list[Activity]) -> bool:
+    """Whether the time goes to a queue or a pipe, and so to what another thread or process does."""
+
+    def is_receiving(activity: Activity) -> bool:
+        inner_first = (function_of(run.store, frame) for frame in reversed(activity.frames))
+        called = takewhile(lambda function: function.origin != Origin.USER, inner_first)
+        return any(_HANDS_OVER.search(function.file) for function in called)
+
+    return 2 * culprits.total(filter(is_receiving, activities)) > culprits.total(activities)
 
 
-def _producers(run: Run) -> list[Activity]:
-    """What the process's other threads and its workers were busy with."""
+def _producers(run: Run, has_loader: bool) -> list[Activity]:
+    """What the process's workers and its other threads were busy with."""
     helpers = with_helpers(run.store, run.steps.process)
     tracks = {track for helper in helpers for track in host_tracks(run.store, helper)}
-    seen = culprits.sampled(run.store, tracks - set(run.stepping_tracks), run.moments)
-    blocked = set(_blocked(run, seen))
-    return [
-        activity
-        for activity in seen
-        if activity not in blocked
-        and (
-            activity.state != SampleState.WAITING
-            or culprits.users_frames(run.store, activity.frames)
-            or any(
-                function_of(run.store, frame).file.endswith("_utils/fetch.py") for frame in activity.frames
-            )
-        )
-    ]
-
-
-def _blame(run: Run, activities: list[Activity], has_loader: bool) -> Culprit | None:
-    """The user's function if it has the time, and otherwise the library's, such as a transform."""
-    if has_loader:
-        activities = [_inside_loader(run, activity) for activity in activities]
-    culprit = culprits.blame(run.store, activities)
-    if culprit and culprit.share >= 0.3:
-        return culprit
-    return culprits.blame(run.store, activities, Origin.LIBRARY) or culprit
+    busy = []
+    for activity in culprits.sampled(run.store, tracks - set(run.stepping_tracks), run.moments):
+        functions = [function_of(run.store, frame) for frame in activity.frames]
+        if has_loader:
+            is_busy = any(function.file.endswith(f"{_LOADER}_utils/fetch.py") for function in functions)
+        else:
+            is_users = any(function.origin == Origin.USER for function in functions)
+            is_busy = is_users and not _HANDS_OVER.search(functions[-1].file)
+        if is_busy:
+            busy.append(activity)
+    return busy
 
 
 def _inside_loader(run: Run, activity: Activity) -> Activity:
@@ -122,12 +120,7 @@ def _inside_loader(run: Run, activity: Activity) -> Activity:
     return activity._replace(frames=activity.frames[first:])
 
 
-def _is_librarys(run: Run, culprit: Culprit) -> bool:
-    functions = run.store.dimensions.functions
-    return any(f.file == culprit.where.file and f.origin != Origin.USER for f in functions)
-
-
-def _advice(culprit: Culprit, in_workers: bool, has_loader: bool) -> str:
+def _advice(culprit: Culprit, is_users: bool, in_workers: bool, has_loader: bool) -> str:
     name = culprit.where.function
     if in_workers:
         spread = "raise the DataLoader's num_workers" if has_loader else "start more producers"
@@ -137,7 +130,12 @@ def _advice(culprit: Culprit, in_workers: bool, has_loader: bool) -> str:
         spread = "move it into a Dataset behind a DataLoader with workers"
     if culprit.waiting > 0.5:
         return f"{name} waits, and waits can overlap: {spread}. Or keep what it reads in memory."
+    if not is_users and _LOADER in str(culprit.where.file):
+        return (
+            "Fetching examples one by one costs more than the model does. Slice whole batches out of tensors "
+            "that are in memory, or give the Dataset a __getitems__ that does."
+        )
     return (
-        f"Make {name} cheaper: use tensor operations on whole batches in place of Python loops, or compute it "
-        f"once ahead of training. If CPUs are free, {spread}."
+        f"Make {name} cheaper: use tensor operations on whole batches in place of Python loops, or "
+        f"compute it once ahead of training. If CPUs are free, {spread}."
     )

@@ -36,7 +36,8 @@ def find(run: Run, warnings: list[str]) -> Finding | None:
     end = np.maximum.accumulate(run.end)
     rows = run.store.columns(
         f"""SELECT device, start, bytes, frame, phase, freed FROM allocations
-            WHERE {one_of("track", _tracks(run))} AND earlier = 0 AND start BETWEEN {run.start[0]} AND {end[-1]}
+            WHERE {one_of("track", _tracks(run))} AND earlier = 0
+              AND start BETWEEN {run.start[0]} AND {end[-1]}
               AND freed - {int((end[_AGE:] - end[:-_AGE]).min())} >= start"""
     )
     born, died = np.searchsorted(end, rows["start"]), np.searchsorted(end, rows["freed"])
@@ -81,7 +82,7 @@ def _middle_pace(record: Any, steps: int) -> float:
     first, last = steps // 2, max(3 * steps // 4, steps // 2 + 1)
     pace = float(record[last] - record[first]) / (last - first)
     after = float(record[-1] - record[last]) / max(steps - last, 1)
-    return pace if pace and abs(after - pace) <= pace / 50 else np.inf
+    return pace if pace and abs(after - pace) <= pace / 20 else np.inf
 
 
 def _describe(run: Run, device: int, old: _Old, rate: int, warnings: list[str]) -> Finding | None:
@@ -93,7 +94,8 @@ def _describe(run: Run, device: int, old: _Old, rate: int, warnings: list[str]) 
     if limit is not None or fact(holder, "is_dataset_cache", bool):
         bound = "each example of the dataset" if limit is None else counted(limit, "item")
         warnings.append(
-            f"{name} was still filling, by {format_bytes(rate)} a step. It has room for {bound}, so it is no leak."
+            f"{name} was still filling, by {format_bytes(rate)} a step. "
+            f"It has room for {bound}, so it is no leak."
         )
         return None
     ((live,),) = store.rows(

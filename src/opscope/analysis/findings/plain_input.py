@@ -81,7 +81,7 @@ def _apart_from(frames: Sequence[Frame], model_call: Sequence[Frame]) -> tuple[S
 
 
 def _is_model_work(run: Run, early: list[Activity], seen: list[Activity], between: Intervals) -> bool:
-    """Operators ahead of the first module may be the model's own, in which case backward pays for them too."""
+    """Operators ahead of the first module may be the model's own, and then backward pays for them too."""
     if not early:
         return False
     is_operator = one_of("name", names_of_kind(run.store, SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR))

@@ -40,7 +40,7 @@ def find(run: Run) -> Finding | None:
         where = culprits.place(
             run.store, culprits.sampled(run.store, run.stepping_tracks, compiling & run.moments)
         )
-    by_shape = "pad or bucket the inputs to a few fixed shapes, or mark the size as dynamic (torch.compile's dynamic=True)"
+    by_shape = "pad or bucket the inputs to a few fixed shapes, or pass dynamic=True to torch.compile"
     by_value = "pass numbers that change as tensors or arrays, and compile once, outside the loop"
     if not reason:
         advice = f"If shapes vary, {by_shape}. Otherwise {by_value}."

@@ -76,27 +76,29 @@ def _compare(slow: Run, quick: Run) -> tuple[str, str, Where]:
     ranked = sorted(excess, key=lambda part: -excess[part])
     shown = [part for part in ranked[:2] if part == ranked[0] or excess[part] > excess[ranked[0]] / 4]
     doing = "Meanwhile it is " + " and ".join(
-        f"{_DOINGS[part]} ({format_time(means[part][0])} a step, against {format_time(means[part][1])} on rank {other})"
+        f"{_DOINGS[part]} ({format_time(means[part][0])} a step, "
+        f"against {format_time(means[part][1])} on rank {other})"
         for part in shown
     )
     where = _extra_function(slow, quick, ranked[0])
     mine, theirs = _allocated(slow), _allocated(quick)
     if ranked[0] in ("forward", "backward") and mine > _MORE_WORK * theirs > 0:
-        doing += f". It allocates {format_bytes(mine)} a step against {format_bytes(theirs)}, so its batches are larger."
+        sizes = f"{format_bytes(mine)} a step against {format_bytes(theirs)}"
+        doing += f". It allocates {sizes}, so its batches are larger."
         advice = (
             "Give every rank the same amount of work: shuffle before sharding, or balance batches by length."
         )
     elif ranked[0] in ("data", "other"):
         doing += f", mostly in {where.function}." if where.function else "."
         advice = (
-            f"Take {where.function or 'that work'} off rank {rank}'s path: do it more rarely or in the background, "
-            "or spread it over all ranks."
+            f"Take {where.function or 'that work'} off rank {rank}'s path: do it more rarely or in the "
+            "background, or spread it over all ranks."
         )
     else:
         doing += "."
         advice = (
-            f"Check that rank {rank} runs the same code on batches of the same size, and that its device and CPUs "
-            "are not slower or shared with another job."
+            f"Check that rank {rank} runs the same code on batches of the same size, and that its device "
+            "and CPUs are not slower or shared with another job."
         )
     return doing, advice, where
 

@@ -18,7 +18,9 @@ KEPT_PACE = 0.7  # late growth against early growth; a cache that fills slows do
 
 # dispatch-bound
 TINY_OPERATOR_NS = 40_000
+TINY_PART_NS = 5_000  # or this long for each operator inside it
 FLOOD_OPERATORS = 250  # a step, from the program's own code
+LOOP_CALLS = 30  # of one operator in one layer; a loop's backward pass counts towards the flood
 FLOOD_OPTIMIZER_OPERATORS = 3000  # a step, from an optimizer, which issues about ten for each parameter
 FLOOD_SHARE = 0.5
 

@@ -6,6 +6,7 @@ No code of the program runs: objects are judged by `type()` and opened as the ga
 import functools
 import gc
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -54,10 +55,13 @@ def is_users(file: object) -> bool:
 
 def running_frames() -> list[types.FrameType]:
     """Of every thread, this one first, and innermost first."""
+    # This function's own frame must not stay in a variable here: that cycle would keep the callers' alive.
+    threads = sys._current_frames()
+    del threads[threading.get_ident()]
     frames = []
-    for innermost in (sys._getframe(), *sys._current_frames().values()):
+    for innermost in (sys._getframe(1), *threads.values()):
         frame: types.FrameType | None = innermost
-        while frame is not None and frame not in frames:
+        while frame is not None:
             if _native.origin_of(frame.f_code.co_filename) != Origin.OPSCOPE:
                 frames.append(frame)
             frame = frame.f_back

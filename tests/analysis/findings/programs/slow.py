@@ -122,6 +122,18 @@ def case_loop_before_the_model():
         update(optimizer, functional.cross_entropy(head(state), labels))
 
 
+def recur(cell, sequence):
+    state = None
+    for inputs in sequence.unbind(1):
+        state = cell(inputs, state)
+    return state
+
+
+def case_loop_over_a_cell():
+    cell = nn.GRUCell(8, 10)
+    fit(lambda sequence: recur(cell, sequence), [batch(4, 100, 8)] * 10, sgd(cell))
+
+
 def clip_each(model):
     for parameter in model.parameters():
         gradient = parameter.grad.view(-1)
@@ -178,3 +190,12 @@ def case_collecting_every_step():
 def case_too_many_threads():
     torch.set_num_threads(8 * os.cpu_count())
     fit(even_mlp(), [batch(512, 256)] * 12)
+
+
+def predict(model, inputs):
+    return model(inputs)
+
+
+def case_new_shape_every_step():
+    model, compiled = small_mlp(), torch.compile(predict, backend="eager", dynamic=False)
+    fit(lambda inputs: compiled(model, inputs), [batch(8 + size, 32) for size in range(7)], sgd(model))

@@ -1,0 +1,113 @@
+"""Real programs, recorded and explained. The edges of each rule are in the tests on hand-built stores."""
+
+import json
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from support import SHARED, cli, cli_json, needs_shared, python
+
+import opscope
+
+pytest.importorskip("torch")
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+# The kind, and the function or the layer.
+SLOW = {
+    "python_in_the_dataset": ("input-bound", "decode"),
+    "waiting_in_the_dataset": ("input-bound", "download"),
+    "waiting_in_workers": ("input-bound", "download"),
+    "collate": ("input-bound", "pad_and_stack"),
+    "plain_function": ("input-bound", "synthesise"),
+    "generator": ("input-bound", "stream"),
+    "producer_thread": ("input-bound", "stream"),
+    "loop_over_examples": ("dispatch-bound", "per_example_loss"),
+    "loop_before_the_model": ("dispatch-bound", "unroll"),
+    "loop_over_a_cell": ("dispatch-bound", "recur"),
+    "loop_in_place": ("dispatch-bound", "clip_each"),
+    "wide_middle_layer": ("dominant-layer", "6"),
+    "python_in_a_layer": ("dominant-layer", "block.1"),
+    "large_first_kernel": ("dominant-layer", "0"),
+    "collecting_every_step": ("gc-pause", "tidy_up"),
+    "too_many_threads": ("thread-oversubscription", None),
+    "new_shape_every_step": ("recompilation", "predict"),
+}
+# The holder, and the KiB that a step adds.
+LEAKS = {
+    "list_of_graphs": ("history", 512),
+    "global_list": ("OUTPUTS", 128),
+    "attribute": ("tracker.records", 517),
+    "dictionary": ("seen", 128),
+    "lists_by_name": ("metrics['loss']", 512),
+    "running_total": ("total_loss", 512),
+    "hook": ("activations", 128),
+    "inside_a_layer": ("model.tap.memory", 128),
+    "now_and_then": ("snapshots", 207),
+    "beside_a_queue": ("kept", 128),
+    "quick_inference": ("results", 32),
+}
+
+
+def cases(module):
+    return re.findall(r"^def case_(\w+)", (PROGRAMS / f"{module}.py").read_text(), re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def verdict_on(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cases")
+    python(PROGRAMS / "record.py", folder, "healthy", "leaks", "slow")
+    return lambda case: opscope.load(folder / case).explain()
+
+
+@pytest.mark.parametrize("case", cases("healthy"))
+def test_a_healthy_program_gets_no_finding(verdict_on, case):
+    verdict = verdict_on(case)
+    assert verdict.verdict == "healthy", verdict
+
+
+@pytest.mark.parametrize("case", cases("slow"))
+def test_a_slow_program_gets_its_one_finding(verdict_on, case):
+    kind, place = SLOW[case]
+    verdict = verdict_on(case)
+    assert [finding["kind"] for finding in verdict.findings] == [kind], verdict
+    assert verdict.findings[0]["where"]["layer" if kind == "dominant-layer" else "function"] == place
+
+
+@pytest.mark.parametrize("case", cases("leaks"))
+def test_a_leak_has_its_holder_its_line_and_its_rate(verdict_on, case):
+    (finding,) = verdict_on(case).findings
+    holder, kibibytes = LEAKS[case]
+    where = finding["where"]
+    assert (finding["kind"], where["holder"]) == ("memory-growth", holder)
+    assert Path(where["file"]).read_text().splitlines()[where["line"] - 1].endswith(f"# keeps: {case}")
+    assert finding["bytes_per_step"] // 1024 == kibibytes
+
+
+def test_a_bounded_store_that_still_fills_is_named(verdict_on):
+    (warning,) = verdict_on("unfilled_queue").warnings
+    assert warning.startswith("recent was still filling") and "200 items" in warning
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["input_bound", "leak", "tiny_ops", "slow_layer", "straggler", "healthy"])
+def test_the_shared_workloads(tmp_path, name):
+    script = SHARED / "workloads" / f"{name}.py"
+    expected = json.loads(script.with_name("expected.json").read_text())[script.name]
+    command = [script]
+    if name == "straggler":
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+        command = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address, script]
+    summary = cli("run", "-o", tmp_path / "out", *command).stderr
+    verdict = cli_json("explain", tmp_path / "out")
+    assert verdict["steps"] == expected["steps"]
+    if expected["finding"] is None:
+        assert verdict["findings"] == [] and "Healthy" in summary
+        return
+    (finding,) = verdict["findings"]
+    assert finding["kind"] == expected["finding"] and f"Verdict: {finding['kind']}" in summary
+    key = {"leak": "line", "slow_layer": "layer", "straggler": "rank"}.get(name, "function")
+    assert str(finding["where"][key]).endswith(str(expected["where"]))
+    assert finding["where"]["holder"] == expected.get("holder")
