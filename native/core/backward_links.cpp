@@ -30,11 +30,11 @@ void claim_new_nodes(ThreadLog& thread) {
   const auto next_node = g_next_node.load(std::memory_order_acquire);
   if (!next_node) return;
   const uint64_t end = next_node();
-  if (thread.context.layer && thread.linked_sequence < end) {
+  const Id link = thread.context.layer | (thread.context.in_graph ? kMadeInGraph : 0);
+  if (link && thread.linked_sequence < end) {
     const uint64_t number = g_thread_number.load(std::memory_order_relaxed)();
     for (uint64_t node = std::max(thread.linked_sequence, end - std::min(end, kNodes)); node < end; ++node) {
-      link_of(number, node)
-          .store(check_value(number, node) | thread.context.layer, std::memory_order_relaxed);
+      link_of(number, node).store(check_value(number, node) | link, std::memory_order_relaxed);
     }
   }
   thread.linked_sequence = end;

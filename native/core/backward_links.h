@@ -11,6 +11,9 @@ void set_source(uint64_t (*thread_number)(), uint64_t (*next_node)());
 // Gives the nodes that this thread has made since the last call to its current layer.
 void claim_new_nodes(ThreadLog& thread);
 
+constexpr Id kMadeInGraph = Id{1} << 31;
+
+// The node's layer, plus `kMadeInGraph` if its forward operator was a graph's.
 Id layer_of(uint64_t thread_number, uint64_t node);
 
 }  // namespace opscope::backward_links

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <cstring>
 #include <mutex>
 
 #include "core/address_map.h"
@@ -81,6 +82,15 @@ bool refill(Shard& shard) {
   return true;
 }
 
+void sample_meter(int64_t bytes) {
+  static const Id name = recorder::define_name(SpanKind{}, "Device Storage", "Memory: cpu/0");
+  const auto value = static_cast<double>(bytes);
+  ThreadLog& thread = this_thread();
+  Event sample{kCounters, 0, kMeter, thread.track, clock::now(), {name}};
+  std::memcpy(&sample.field[1], &value, sizeof value);
+  thread.emit(sample);
+}
+
 // Gives the meter's run if it counted the change.
 uint32_t count_in_meter(int64_t bytes, uint32_t allocated_in_run) {
   State& state = *g_state;
@@ -93,15 +103,16 @@ uint32_t count_in_meter(int64_t bytes, uint32_t allocated_in_run) {
     meter.least = std::min(meter.least, meter.bytes);
     meter.most = std::max(meter.most, meter.bytes);
     meter.sum += static_cast<double>(meter.bytes);
+    sample_meter(meter.bytes);
   }
   return state.meter_run;
 }
 
-void retire(Shard& shard, const void* address) {
+void retire(Shard& shard, const void* address, int64_t time = 0) {
   Entry entry;
   if (!shard.entries.take(address, entry)) return;
   Event event = *entry.slot;
-  event.field[kLifetime] = std::max<int64_t>(clock::now() - event.start, 0);
+  event.field[kLifetime] = std::max<int64_t>((time ? time : clock::now()) - event.start, 0);
   this_thread().emit(event);
   entry.slot->table = 0;
   shard.free_slots.push_back(entry.slot);
@@ -146,6 +157,30 @@ void freed(const void* address) {
   Shard& shard = shard_of(address);
   std::lock_guard lock(shard.lock);
   retire(shard, address);
+}
+
+void allocated_at(const void* address, int64_t bytes, Id device, Id track, int64_t time,
+                  const Context& context) {
+  const int64_t flags = int64_t{device} << kDeviceShift | static_cast<int64_t>(context.phase);
+  Event event{0, 0, kMemory, track, time, {-1, bytes, context.outermost_operator, context.layer, 0, flags}};
+  Shard& shard = shard_of(address);
+  std::lock_guard lock(shard.lock);
+  if (Entry* labelled = shard.entries.find(address); labelled && labelled->slot->start > time) {
+    event.table = kAllocations;
+    event.field[kFlags] |= labelled->slot->field[kFlags] & 0xF << kRoleShift;
+    if (const int64_t layer = labelled->slot->field[kLayer]) event.field[kLayer] = layer;
+    *labelled->slot = event;
+    return;
+  }
+  retire(shard, address, time);
+  enter(shard, address, event);
+}
+
+void freed_at(const void* address, int64_t time) {
+  Shard& shard = shard_of(address);
+  std::lock_guard lock(shard.lock);
+  const Entry* entry = shard.entries.find(address);
+  if (entry && entry->slot->start <= time) retire(shard, address, time);
 }
 
 void label(const void* address, int64_t bytes, Id device, int role, Id layer) {

@@ -11,6 +11,11 @@ namespace opscope::ledger {
 void allocated(const void* address, int64_t bytes, Id device, Id frame);
 void freed(const void* address);
 
+// The same, as a tracer reports them afterwards.
+void allocated_at(const void* address, int64_t bytes, Id device, Id track, int64_t time,
+                  const Context& context);
+void freed_at(const void* address, int64_t time);
+
 // Says what a tensor is for. One that is not in the ledger is entered as allocated before recording.
 void label(const void* address, int64_t bytes, Id device, int role, Id layer);
 

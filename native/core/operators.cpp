@@ -4,9 +4,11 @@
 #include <string>
 
 #include "core/backward_links.h"
+#include "core/graphs.h"
 #include "core/hash.h"
 #include "core/ledger.h"
 #include "core/recorder.h"
+#include "core/trail.h"
 
 namespace opscope {
 namespace {
@@ -38,6 +40,8 @@ struct ThreadCaches {
 
 namespace {
 
+constexpr std::string_view kBackwardTaskPrefix = "autograd::engine::evaluate_function: ";
+
 Id (*g_current_frame)(ThreadLog&) = nullptr;
 
 bool starts_with(std::string_view text, std::string_view prefix) {
@@ -45,12 +49,13 @@ bool starts_with(std::string_view text, std::string_view prefix) {
 }
 
 Sort sort_of(std::string_view name, bool as_range) {
-  if (starts_with(name, "autograd::engine::evaluate_function: ")) return Sort::kBackwardTask;
+  if (starts_with(name, kBackwardTaskPrefix)) return Sort::kBackwardTask;
   for (const char* backend : {"gloo:", "nccl:", "mpi:", "ucc:", "xccl:"}) {
     if (starts_with(name, backend) && !starts_with(name.substr(std::strlen(backend)), ":"))
       return Sort::kCollective;
   }
-  for (const char* graph : {"Torch-Compiled Region", "## Call CompiledFxGraph"}) {
+  for (const char* graph : {"Torch-Compiled Region", "TorchDynamo Cache Lookup", "Pregraph bytecode",
+                            "AOTDispatcher Runtime", "## Call CompiledFxGraph", "CompiledFunction"}) {
     if (starts_with(name, graph)) return Sort::kGraph;
   }
   return as_range ? Sort::kRange : Sort::kOperator;
@@ -98,21 +103,22 @@ Id id_of(KnownName& name, bool in_graph) {
 
 inline OpenOperator& open_operator(ThreadLog& thread, const void* key, const char* text, Id detail) {
   KnownName& name = find_name(thread, text, false);
-  Context inner = thread.context;
   OpenOperator& open = thread.operators.emplace_back();
   open.key = key;
-  open.outer = inner;
+  open.outer = thread.context;
+  const bool ignored = thread.ignores_operators();
+  if (thread.graph && thread.graph->depth == open.outer.depth && name.sort != Sort::kGraph && !ignored) {
+    const Site* site = graphs::enter_site(thread);
+    open.is_site = site != nullptr;
+    if (site && !detail) detail = site->detail;
+    thread.context.outermost_operator = id_of(name, true);
+  }
+  Context inner = thread.context;
   open.name = id_of(name, inner.in_graph);
   open.detail = detail;
-  open.is_backward_task = name.sort == Sort::kBackwardTask;
-  open.feature = thread.muted                                  ? 0
-                 : inner.in_graph || name.sort == Sort::kGraph ? kGraphOperators
-                                                               : kOperators;
-  if (name.sort == Sort::kGraph) {
-    inner.in_graph = true;
-  } else {
-    if (!inner.depth++) inner.outermost_operator = open.name;
-  }
+  open.is_backward_task = name.sort == Sort::kBackwardTask && !ignored;
+  open.feature = ignored ? 0 : inner.in_graph || name.sort == Sort::kGraph ? kGraphOperators : kOperators;
+  if (name.sort != Sort::kGraph && !inner.depth++) inner.outermost_operator = open.name;
   if (open.is_backward_task) inner.phase = Phase::kBackward;
   thread.set_context(inner);
   // The clock is read last, and first at the end, to keep our own time out of the operator's.
@@ -121,53 +127,37 @@ inline OpenOperator& open_operator(ThreadLog& thread, const void* key, const cha
   return open;
 }
 
-void begin_operator(const void* key, const char* name, Id detail) {
-  open_operator(this_thread(), key, name, detail);
+// The task has begun by the time that its node shows where it comes from.
+void move_task_into_graph(ThreadLog& thread, const char* node_name) {
+  if (thread.operators.empty() || !thread.operators.back().is_backward_task) return;
+  const std::string task_name = std::string(kBackwardTaskPrefix) + node_name;
+  OpenOperator& task = thread.operators.back();
+  task.name = id_of(find_name(thread, task_name.c_str(), false), true);
+  task.feature = kGraphOperators;
+  thread.context.in_graph = true;
 }
 
 void begin_backward_node(const void* key, const char* name, Id detail, uint64_t forward_thread,
                          int64_t node) {
   ThreadLog& thread = this_thread();
-  OpenOperator& open = open_operator(thread, key, name, detail);
   // A gradient's accumulation has no forward operator. It runs right after the node that feeds it.
-  if (node >= 0) thread.backward_layer = backward_links::layer_of(forward_thread, node);
-  thread.context.layer = thread.backward_layer;
+  if (node >= 0) thread.backward_link = backward_links::layer_of(forward_thread, node);
+  if (node >= 0 &&
+      (thread.backward_link & backward_links::kMadeInGraph || starts_with(name, "CompiledFunction")))
+    move_task_into_graph(thread, name);
+  OpenOperator& open = open_operator(thread, key, name, detail);
+  thread.context.layer = thread.backward_link & ~backward_links::kMadeInGraph;
   thread.context.outermost_operator = open.name;
   // The task around the node goes on to reduce and add up its gradients, which is that layer's work too.
   const size_t count = thread.operators.size();
-  if (count > 1 && thread.operators[count - 2].is_backward_task) open.outer.layer = thread.backward_layer;
-}
-
-void end_operator(const void* key) {
-  const int64_t now = clock::now();
-  ThreadLog& thread = this_thread();
-  auto& operators = thread.operators;
-  size_t at = operators.size();
-  while (at && operators[at - 1].key != key) --at;
-  if (!at--) return recorder::note_overflow();  // it began on another thread without saying so
-
-  const OpenOperator& open = operators[at];
-  const Id layer = thread.context.layer;
-  const Nesting::Closed span = thread.spans.close(open.span, now);
-  if (open.feature) thread.emit(kSpans, open.feature, span, open.name, layer, open.detail, open.outer.depth);
-  if (open.is_backward_task && wanted(kLayers)) {
-    const Nesting::Closed call = thread.layers.close(open.layer_call, now);
-    thread.emit(kLayerCalls, kLayers, call, layer, static_cast<int64_t>(LayerCall::kBackward));
-  }
-  if (at + 1 == operators.size()) {
-    thread.set_context(open.outer);
-    operators.pop_back();
-  } else {
-    operators[at + 1].outer = open.outer;
-    operators.erase(operators.begin() + at);
-  }
+  if (count > 1 && thread.operators[count - 2].is_backward_task) open.outer.layer = thread.context.layer;
 }
 
 void begin_range(OpscopeRange* range, const char* text, Id detail, int is_async) {
   ThreadLog& thread = this_thread();
   const Id name = id_of(find_name(thread, text, true), false);
   const Context& context = thread.context;
-  const uint16_t feature = thread.muted ? 0 : kOperators | kGraphOperators | kSteps;
+  const uint16_t feature = thread.ignores_operators() ? 0 : kOperators | kGraphOperators | kSteps;
   const Nesting::Open open = thread.spans.open(clock::now());
   *range = {open.start,    open.covered,  name,    detail,   thread.track,
             context.layer, context.depth, feature, !is_async};
@@ -197,10 +187,48 @@ Id g_cpu = 0;
 
 void allocated(const void* address, size_t bytes) {
   if (!wanted(kMemory)) return;
-  ledger::allocated(address, static_cast<int64_t>(bytes), g_cpu, g_current_frame(this_thread()));
+  ThreadLog& thread = this_thread();
+  const Id layer = thread.context.layer;
+  // A compiled graph allocates a kernel's buffers itself, outside any operator.
+  if (const GraphRun* run = thread.graph; run && run->depth == thread.context.depth) {
+    if (const Site* site = run->locate(*run); site && site->layer) thread.context.layer = site->layer;
+  }
+  ledger::allocated(address, static_cast<int64_t>(bytes), g_cpu, g_current_frame(thread));
+  thread.context.layer = layer;
 }
 
 }  // namespace
+
+void begin_operator(const void* key, const char* name, Id detail) {
+  open_operator(this_thread(), key, name, detail);
+}
+
+void end_operator(const void* key) {
+  const int64_t now = clock::now();
+  ThreadLog& thread = this_thread();
+  auto& operators = thread.operators;
+  size_t at = operators.size();
+  while (at && operators[at - 1].key != key) --at;
+  if (!at--) return recorder::note_overflow();  // it began on another thread without saying so
+
+  const OpenOperator& open = operators[at];
+  const Id layer = thread.context.layer;
+  const Nesting::Closed span = thread.spans.close(open.span, now);
+  if (open.feature) thread.emit(kSpans, open.feature, span, open.name, layer, open.detail, open.outer.depth);
+  if (open.is_backward_task && wanted(kLayers)) {
+    const Nesting::Closed call = thread.layers.close(open.layer_call, now);
+    thread.emit(kLayerCalls, kLayers, call, layer, static_cast<int64_t>(LayerCall::kBackward));
+    trail::note(thread, call.start, call.duration, trail::kBackwardLayer, layer);
+  }
+  if (open.is_site && thread.graph) graphs::leave_site(thread, span.start, now);
+  if (at + 1 == operators.size()) {
+    thread.set_context(open.outer);
+    operators.pop_back();
+  } else {
+    operators[at + 1].outer = open.outer;
+    operators.erase(operators.begin() + at);
+  }
+}
 
 const OpscopeProbeApi* probe_api(Id (*current_frame)(ThreadLog&)) {
   static const OpscopeProbeApi api{

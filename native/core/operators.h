@@ -6,6 +6,10 @@
 
 namespace opscope {
 
+// For work that the framework does not report itself. probe_api.h describes them.
+void begin_operator(const void* key, const char* name, Id detail);
+void end_operator(const void* key);
+
 // `current_frame` gives the calling thread's Python stack, for the source line of an allocation.
 const OpscopeProbeApi* probe_api(Id (*current_frame)(ThreadLog&));
 

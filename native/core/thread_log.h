@@ -58,7 +58,7 @@ struct OpenOperator {
   Context outer;
   Id name, detail;
   uint16_t feature;
-  bool is_backward_task;
+  bool is_backward_task, is_site;
 };
 
 struct OpenPhase {
@@ -74,6 +74,7 @@ struct OpenCall {
   Account *function, *outer_payer;
 };
 
+struct GraphRun;      // in graphs.h
 struct ThreadCaches;  // of names, in operators.cpp
 struct StackCache;    // of Python stacks, in the binding
 
@@ -106,6 +107,8 @@ struct ThreadLog {
   }
 
   bool make_room();
+  // Those of a compiler's tracing are no more the program's than our own are.
+  bool ignores_operators() const { return muted || context.phase == Phase::kCompile; }
 
   Ring* ring = nullptr;
   uint64_t written = 0, limit = 0;
@@ -117,11 +120,12 @@ struct ThreadLog {
   Nesting spans, layers, phases, calls;
   std::vector<OpenOperator> operators;
   std::vector<OpenPhase> open_phases;
+  GraphRun* graph = nullptr;  // the innermost one that is running
   ThreadCaches* caches = nullptr;
   StackCache* stacks = nullptr;
 
   uint64_t linked_sequence = 0;  // autograd nodes before this one have their layer
-  Id backward_layer = 0;         // of the latest node that had one
+  Id backward_link = 0;          // of the latest node that had one
   void* module = nullptr;        // the innermost one being called
   Id module_identity = 0;
   Phase module_phase = Phase::kNone;

@@ -35,9 +35,9 @@ int housekeeping_thread_id();  // safe from any thread
 void write_open_spans(int sink);
 bool add_span_type(PyObject* module);
 
-extern PyMethodDef kAsideMethods[], kDecodeMethods[], kEventMethods[], kHeapMethods[], kHousekeepingMethods[],
-    kInterceptMethods[], kReplayMethods[], kModuleMethods[], kObjectMethods[], kPhaseMethods[],
-    kSamplerMethods[], kSinkMethods[], kSpanMethods[], kStackMethods[], kTensorMethods[], kTracerMethods[],
-    kWatchMethods[];
+extern PyMethodDef kAsideMethods[], kDecodeMethods[], kEventMethods[], kGraphMethods[],
+    kTracerWindowMethods[], kHeapMethods[], kHousekeepingMethods[], kInterceptMethods[], kReplayMethods[],
+    kModuleMethods[], kObjectMethods[], kPhaseMethods[], kSamplerMethods[], kSinkMethods[], kSpanMethods[],
+    kStackMethods[], kTensorMethods[], kTraceTextMethods[], kTracerMethods[], kWatchMethods[];
 
 }  // namespace opscope::python

@@ -1,5 +1,6 @@
 // Calls of a network's modules, as layers and as the forward phase.
 #include "core/backward_links.h"
+#include "core/trail.h"
 #include "python/objects.h"
 #include "python/phases.h"
 #include "python/watch.h"
@@ -59,8 +60,10 @@ PyObject* call_module(PyObject* function, PyObject* const* arguments, size_t fla
 
   if (recorded) {
     const LayerCall kind = again ? LayerCall::kRecompute : LayerCall::kForward;
-    thread.emit(kLayerCalls, kLayers, thread.layers.close(call, clock::now()), layer,
-                static_cast<int64_t>(kind));
+    const Nesting::Closed closed = thread.layers.close(call, clock::now());
+    thread.emit(kLayerCalls, kLayers, closed, layer, static_cast<int64_t>(kind));
+    trail::note(thread, closed.start, closed.duration, again ? trail::kBackwardLayer : trail::kForwardLayer,
+                layer);
     backward_links::claim_new_nodes(thread);
     thread.context.layer = outer_layer;
   }

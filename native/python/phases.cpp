@@ -2,6 +2,9 @@
 
 #include <unordered_map>
 
+#include <vector>
+#include "core/trail.h"
+
 namespace opscope::python {
 namespace {
 
@@ -22,6 +25,29 @@ struct Steps {
 
 Steps& g_steps = *new Steps;
 PyObject* g_on_alarm = nullptr;
+PyObject* g_after_step = nullptr;  // called once
+
+struct StepCall {
+  int64_t steps_left;
+  PyObject* callback;
+};
+std::vector<StepCall>& g_step_calls = *new std::vector<StepCall>;
+
+bool make_step_calls() {
+  for (StepCall& call : g_step_calls) --call.steps_left;
+  // A callback may add to the list, or let another thread in.
+  for (size_t at = 0; at < g_step_calls.size();) {
+    if (g_step_calls[at].steps_left > 0) {
+      ++at;
+      continue;
+    }
+    const Owned callback(g_step_calls[at].callback);
+    g_step_calls.erase(g_step_calls.begin() + at);
+    if (!call_aside(callback.get(), {})) return false;
+    at = 0;
+  }
+  return true;
+}
 
 bool takes_over(Rank rank, int64_t count) {
   if (rank != g_steps.rank) return rank > g_steps.rank;
@@ -34,6 +60,9 @@ bool count_step(Rank rank, Id name, int64_t count) {
   if (name != g_steps.driver && !takes_over(rank, count)) return true;
   const bool miscounted = rank > g_steps.rank && g_steps.done > 0;
   g_steps.rank = rank, g_steps.driver = name, g_steps.done = count, g_steps.silence = 0;
+  if (const Owned callback{std::exchange(g_after_step, nullptr)}; callback && !call_aside(callback.get(), {}))
+    return false;
+  if (!make_step_calls()) return false;
   if (!g_on_alarm || !(miscounted || (g_steps.alarm >= 0 && count >= g_steps.alarm))) return true;
   const Owned done(PyLong_FromLongLong(count));
   return done && call_aside(g_on_alarm, {done.get(), miscounted ? Py_True : Py_False});
@@ -74,6 +103,7 @@ PyObject* mark_step(PyObject*, PyObject*) {
 
 PyObject* restart_steps(PyObject*, PyObject* on_alarm) {
   g_steps = {};
+  for (const StepCall& call : std::exchange(g_step_calls, {})) Py_DECREF(call.callback);
   if (on_alarm != Py_None) g_steps.last_mark = clock::now();
   Py_XSETREF(g_on_alarm, on_alarm == Py_None ? nullptr : Py_NewRef(on_alarm));
   Py_RETURN_NONE;
@@ -83,6 +113,19 @@ PyObject* set_step_alarm(PyObject*, PyObject* arguments) {
   long long alarm;
   if (!PyArg_ParseTuple(arguments, "L", &alarm)) return nullptr;
   g_steps.alarm = alarm;
+  Py_RETURN_NONE;
+}
+
+PyObject* call_after_steps(PyObject*, PyObject* arguments) {
+  long long count;
+  PyObject* callback;
+  if (!PyArg_ParseTuple(arguments, "LO", &count, &callback)) return nullptr;
+  g_step_calls.push_back({std::max<int64_t>(count, 1), Py_NewRef(callback)});
+  Py_RETURN_NONE;
+}
+
+PyObject* after_next_step(PyObject*, PyObject* callback) {
+  Py_XSETREF(g_after_step, Py_NewRef(callback));
   Py_RETURN_NONE;
 }
 
@@ -119,7 +162,7 @@ void begin_phase(ThreadLog& thread, Phase phase, Id name, bool drives_steps) {
                         (phase == Phase::kForward && outer != Phase::kNone && outer != Phase::kOptimizer);
   if (subsumed) phase = Phase::kNone;
   const bool recorded = phase != Phase::kNone && wanted(kSteps);
-  const Nesting::Open interval = thread.phases.open(recorded ? clock::now() : 0);
+  const Nesting::Open interval = thread.phases.open(recorded || trail::g_keeping ? clock::now() : 0);
   thread.open_phases.push_back({interval, thread.context, name, phase, drives_steps, recorded});
   if (phase != Phase::kNone) thread.context.phase = phase;
 }
@@ -135,6 +178,8 @@ bool end_phase(ThreadLog& thread) {
     const Nesting::Closed interval = thread.phases.close(open.interval, clock::now());
     thread.emit(kPhases, kSteps, interval, open.name, static_cast<int64_t>(open.phase), number);
   }
+  if (const int64_t start = open.interval.start; start && trail::g_keeping)
+    trail::note(thread, start, clock::now() - start, trail::kPhase, int64_t(open.phase));
   if (!open.drives_steps) return true;
   if (open.phase == Phase::kOptimizer) return count_step(kOptimizerRank, open.name, number + 1);
   if (open.phase == Phase::kForward && !g_steps.trains) return count_step(kModelRank, open.name, number + 1);
@@ -147,6 +192,8 @@ PyMethodDef kPhaseMethods[] = {
     {"mark_step", mark_step, METH_NOARGS, nullptr},
     {"restart_steps", restart_steps, METH_O, nullptr},
     {"set_step_alarm", set_step_alarm, METH_VARARGS, nullptr},
+    {"call_after_steps", call_after_steps, METH_VARARGS, nullptr},
+    {"after_next_step", after_next_step, METH_O, nullptr},
     {"steps_done", steps_done, METH_NOARGS, nullptr},
     {"note_training", note_training, METH_NOARGS, nullptr},
     {"on_collection", as_method(on_collection), METH_FASTCALL, nullptr},

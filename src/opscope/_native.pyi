@@ -39,6 +39,8 @@ def span_totals(sink: int, reset: bool, /) -> list[tuple[bytes, int, int, int, i
 
 def set_draining(on: bool, /) -> None: ...
 def set_housekeeping(callback: Callable[[], object] | None, /) -> None: ...
+def call_when_back_in(frame: FrameType, callback: Callable[[], object], /) -> bool:
+    """Calls it once the main thread has returned to `frame`. False if that cannot be arranged."""
 
 # Events. recorder/events.py has the typed forms.
 def now() -> int:
@@ -61,13 +63,17 @@ def emit_rows(table: int, feature: int, rows: object, /) -> None:
 def cover_spans(duration: int, /) -> None:
     """Takes time out of the self time of this thread's open spans, for a span that is handed over later."""
 
-def read_xline(line: memoryview, stat: int, /) -> tuple[int, int, bytes]:
-    """An XLA `XLine`'s id and start, and its events that have the stat: kind, offset, duration, the stat."""
+def read_xline(line: memoryview, stat: int, other_stat: int, /) -> tuple[int, int, bytes]:
+    """An XLA `XLine`'s id and start, and its events that have the stat: kind, offset, duration, both stats."""
 
 def intercept_calls(kind: type, before: Callable[..., Any], after: Callable[[Any, Any], object], /) -> None:
     """For one type at a time. Unless `before(callee, args, kwargs)` gives None, `after(that, result)` follows."""
 
 def stop_intercepting() -> None: ...
+def trace_text(
+    table: int, columns: bytes, members: list[bytes], names: list[bytes], paired: bool, /
+) -> bytes:
+    """Chrome events, each after a comma. mxapi/follower.py says what the lists hold."""
 
 # Phases and steps.
 def begin_phase(phase: int, name: int, in_graph: bool, in_operator: bool, /) -> None:
@@ -79,6 +85,9 @@ def restart_steps(on_alarm: Callable[[int, bool], object] | None, /) -> None:
     """`on_alarm(done, miscounted)`: the latter when a better kind of step replaces the one counted so far."""
 
 def set_step_alarm(done: int, /) -> None: ...
+def call_after_steps(count: int, callback: Callable[[], object], /) -> None:
+    """Calls it once, aside, on the thread that ends that step. `restart_steps` forgets it."""
+
 def steps_done() -> int: ...
 def note_training() -> None: ...
 def on_collection(stage: str, info: dict[str, int], /) -> None: ...
@@ -96,10 +105,41 @@ def aside(callback: Callable[[], object], /) -> None:
 
 def set_frame_evaluator_swap(swap: Callable[[Any], object], /) -> None: ...
 
+# PyTorch's graphs; native/core/graphs.h says how their operators find their layers.
+def watch_graphs(function: object, /) -> None:
+    """Its first argument is the graph. It stays watched, but is left alone while nothing describes graphs."""
+
+def describe_graphs_with(describe: Callable[[Any, Any, Any, list[object]], object] | None, /) -> None:
+    """Gets a graph, its inputs, its calling module, and a list for a plan and whether to keep that."""
+
+def plan_graph(
+    name: int,
+    sites: list[tuple[int, int, list[tuple[int, int, bool]]]],
+    codes: list[tuple[CodeType, list[int]]],
+    /,
+) -> object: ...
+def timed_kernel(kernel: _Function, name: bytes, /) -> _Function: ...
+def begin_compiled_call(phase_name: int, unfused: bool, /) -> None: ...
+def end_compiled_call() -> None: ...
+def begin_compiling(phase_name: int, span_name: int, /) -> None: ...
+def end_compiling() -> None: ...
+
+# For a tracer that works in windows and hands over its events afterwards.
+def keep_trail(on: bool, /) -> None: ...
+def take_trail() -> bytes: ...
+def after_next_step(callback: Callable[[], object], /) -> None: ...
+def interrupt_main_thread(callback: Callable[[], object], /) -> None:
+    """Calls it between two instructions, unless that thread is then in a graph, a compiler or our own code."""
+
+def enter_tensor(
+    address: int, track: int, start: int, size: int, device: int, name: int, layer: int, phase: int, /
+) -> None: ...
+def retire_tensor(address: int, time: int, /) -> None: ...
+
 # Tensors.
 def probe_api_address() -> int: ...
 def label_tensor(address: int, size: int, device: int, role: int, layer: int, /) -> None: ...
-def live_tensors() -> list[tuple[int, int, int, int]]:
+def live_tensors(born_from: int = ..., born_before: int = ..., /) -> list[tuple[int, int, int, int]]:
     """Each one's address, time of allocation, bytes and frame."""
 
 def use_meter(action: int, /) -> tuple[int, int, int, int, float]: ...

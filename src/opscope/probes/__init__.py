@@ -11,6 +11,7 @@ PROBES = [
     ("torch", "opscope.probes.torch.operators", "OperatorProbe"),
     ("torch", "opscope.probes.torch.structure", "StructureProbe"),
     ("torch", "opscope.probes.torch.graphs", "GraphProbe"),
+    ("torch", "opscope.probes.torch.kineto", "KinetoProbe"),
     ("torch._dynamo", "opscope.probes.torch.compiling", "DynamoProbe"),
     ("torch._dynamo", "opscope.probes.torch.inductor", "InductorProbe"),
     ("torch.export._trace", "opscope.probes.torch.compiling", "ExportProbe"),
@@ -18,4 +19,6 @@ PROBES = [
     ("torch", "opscope.probes.torch.thread_pool", "ThreadPoolProbe"),
     ("onnxruntime", "opscope.probes.onnxruntime.probe", "SessionProbe"),
     ("jax", "opscope.probes.jax.probe", "JitProbe"),
+    ("mxnet", "opscope.probes.mxnet.probe", "EngineProbe"),
+    ("mxnet", "opscope.probes.mxnet.structure", "StructureProbe"),
 ]

@@ -12,25 +12,25 @@ from opscope.tables.nesting import Array
 from opscope.tables.schema import STILL_ALIVE
 
 ARGS = {"Bytes": 1, "Addr": 2, "Total Allocated": 3, "Device Type": AS_TEXT, "Device Id": AS_TEXT}
-_BYTES, _ADDRESS, _TOTAL = "number1", "number2", "number3"
+BYTES, ADDRESS, _TOTAL = "number1", "number2", "number3"
 
 # `c10::DeviceType`. PyTorch calls an AMD GPU (6) "cuda" too.
 _DEVICE_TYPES = {1: "cuda", 6: "cuda", 9: "xla", 12: "xpu", 13: "mps", 14: "meta", 15: "hpu", 19: "mtia"}
 
 
 def add_allocations(timeline: Timeline, calls: PythonCalls, phases: Rows) -> None:
-    changes = _take_changes(timeline)
+    changes = take_changes(timeline)
     if not len(changes["start"]):
         return
-    is_allocation = changes[_BYTES] > 0
-    allocations, frees = nesting.match_ends(_blocks(changes), changes["start"], is_allocation)
+    is_allocation = changes[BYTES] > 0
+    allocations, frees = pair_changes(changes)
     frees_older = ~is_allocation
     frees_older[frees] = False
     timeline.add("allocations", _older(timeline, changes, frees_older))
 
     changes["freed"] = np.full(len(is_allocation), STILL_ALIVE)
     changes["freed"][allocations] = changes["start"][frees]
-    changes["bytes"] = changes.pop(_BYTES)
+    changes["bytes"] = changes.pop(BYTES)
     del changes[_TOTAL], allocations, frees
     remove(changes, ~is_allocation)
     timeline.add(
@@ -38,14 +38,19 @@ def add_allocations(timeline: Timeline, calls: PythonCalls, phases: Rows) -> Non
     )
 
 
-def _take_changes(timeline: Timeline) -> Rows:
+def pair_changes(changes: Rows) -> tuple[Array, Array]:
+    """The rows of allocations and of their frees. It uses up the addresses."""
+    return nesting.match_ends(_blocks(changes), changes["start"], changes[BYTES] > 0)
+
+
+def take_changes(timeline: Timeline) -> Rows:
     """Moves them out of the instants, one column at a time: they can be half of all events."""
     instants = timeline.events.instants
     is_memory = timeline.events.labelled(lambda _, name: name == "[memory]")[instants["label"]]
-    is_change = is_memory & (instants[_BYTES] != MISSING) & (instants[_BYTES] != 0)
+    is_change = is_memory & (instants[BYTES] != MISSING) & (instants[BYTES] != 0)
     changes = {}
     for column, values in instants.items():
-        if column in ("thread", "args", "start", _BYTES, _ADDRESS, _TOTAL):
+        if column in ("thread", "args", "start", BYTES, ADDRESS, _TOTAL):
             changes[column] = taken(values, is_change)
         instants[column] = taken(values, ~is_memory)
     changes["track"] = timeline.track_of_thread[changes.pop("thread")]
@@ -55,8 +60,8 @@ def _take_changes(timeline: Timeline) -> Rows:
 
 def _blocks(changes: Rows) -> Array:
     """Numbers the places in memory. The first layout gives no address, so there the size must do."""
-    address = changes.pop(_ADDRESS)
-    address = np.where(address == MISSING, np.abs(changes[_BYTES]), address)
+    address = changes.pop(ADDRESS)
+    address = np.where(address == MISSING, np.abs(changes[BYTES]), address)
     order = np.lexsort((address, changes["device"]))
     blocks = np.empty(len(order), np.int32)
     blocks[order] = np.cumsum(_differs(address[order]) | _differs(changes["device"][order]), dtype=np.int32)
@@ -97,7 +102,7 @@ def _older(timeline: Timeline, changes: Rows, frees_older: Array) -> Rows:
     seen = {
         "track": changes["track"][frees_older],
         "freed": changes["start"][frees_older],
-        "bytes": -changes[_BYTES][frees_older],
+        "bytes": -changes[BYTES][frees_older],
         "device": changes["device"][frees_older],
     }
     by_time = np.argsort(changes["start"], kind="stable")
@@ -105,7 +110,7 @@ def _older(timeline: Timeline, changes: Rows, frees_older: Array) -> Rows:
     first = by_time[first]
     seen_bytes = np.zeros(int(devices.max()) + 1, np.int64)
     np.add.at(seen_bytes, seen["device"], seen["bytes"])
-    rest = changes[_TOTAL][first] - changes[_BYTES][first] - seen_bytes[devices]
+    rest = changes[_TOTAL][first] - changes[BYTES][first] - seen_bytes[devices]
     unseen = {
         "track": changes["track"][first],
         "freed": np.full(len(first), STILL_ALIVE),

@@ -13,6 +13,8 @@ def set_origins(is_child: bool) -> None:
     """The first matching prefix decides. Without one, only files in site-packages are a library's."""
     prefixes = {_PACKAGE + os.sep: Origin.OPSCOPE, os.path.dirname(os.__file__) + os.sep: Origin.LIBRARY}
     prefixes[os.path.join(sys.prefix, "bin", "")] = Origin.LIBRARY
+    generated = os.path.join(os.environ.get("TMPDIR", "/tmp"), "torchinductor_")  # torch.compile's own code
+    prefixes[os.path.abspath(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or generated)] = Origin.LIBRARY
     # "<string>" is the program under `python -c`, and otherwise code that a library generated.
     if "-c" in sys.orig_argv[: -len(sys.argv) + 1 or None] and not is_child:
         prefixes["<string>"] = Origin.USER

@@ -28,12 +28,15 @@ class Place(NamedTuple):
 
 
 class ModuleNames:
+    latest: "ModuleNames"  # shared with the probe of graphs
+
     def __init__(self) -> None:
         # By id, since a module may be unhashable. No weak reference has a callback: it could run inside a
         # compiled region.
         self._places: dict[int, Place] = {}
         self._next_sweep = 1024
         self._models = Numbered()
+        ModuleNames.latest = self
 
     def place_of(self, module: Module) -> Place | None:
         place = self._places.get(id(module))
@@ -81,7 +84,7 @@ class ModuleNames:
         identity = events.define_module(model, path, _type_name(module))
         self._places[id(module)] = Place(weakref.ref(module), model, path, identity, provisional)
         # A call of a loss or of an image transform is no step.
-        is_model = _has_parameters(module)
+        is_model = _has_parameters(module) or bool(exported_types(module))
         phase_name = events.define_name("model" if is_model else "module", _join(model, path))
         _native.name_object(module, identity, phase_name, is_model)
         if _native.features() & Feature.MEMORY:
@@ -97,7 +100,19 @@ def _has_parameters(module: Module) -> bool:
     return any(len(part._parameters) or len(part._buffers) for part in module.modules())
 
 
+def exported_types(module: Module) -> dict[str, str]:
+    """The classes that an exported module was made from, by path. Empty for any other module."""
+    graph = vars(module).get("_graph")
+    stacks = (node.meta.get("nn_module_stack") or {} for node in getattr(graph, "nodes", ()))
+    types = {path: str(kind).rpartition(".")[2] for stack in stacks for path, kind in stack.values()}
+    return types if "" in types else {}
+
+
 def _type_name(module: Module) -> str:
+    if type(module) is Module:  # a bare holder of parameters, as in an exported module
+        return ""
+    if original := exported_types(module):
+        return original[""]
     if _COMPILED_CHILD in module._modules:
         return _type_name(module._modules[_COMPILED_CHILD])
     return str(

@@ -11,7 +11,7 @@ from opscope.probes.torch.build import BuildError, native_probe
 from opscope.recorder import notes
 
 # Layers need the backward nodes, and memory the operator that allocates.
-_NEEDS_OPERATORS = Feature.OPERATORS | Feature.GRAPH_OPERATORS | Feature.LAYERS | Feature.MEMORY
+NEEDS_OPERATORS = Feature.OPERATORS | Feature.GRAPH_OPERATORS | Feature.LAYERS | Feature.MEMORY
 
 
 class OperatorProbe(Probe):
@@ -26,14 +26,17 @@ class OperatorProbe(Probe):
 
     def configure(self, wanted: Wanted) -> None:
         # Built while still paused, so that the step that opens a window does not wait for the compiler.
-        if self._library is None and wanted.later & _NEEDS_OPERATORS:
+        if self._library is None and wanted.later & NEEDS_OPERATORS:
             try:
                 self._library = native_probe()
             except BuildError as error:
-                notes.warn(f"no native PyTorch probe: {error}.", lost=True)
+                notes.warn(
+                    f"no native PyTorch probe: {error}. Recording through torch.profiler instead, which costs "
+                    "more and misses the operators of other Python threads."
+                )
         if self._library is None:
             return
-        watching = (bool(wanted.features & _NEEDS_OPERATORS), bool(wanted.features & Feature.SHAPES))
+        watching = (bool(wanted.features & NEEDS_OPERATORS), bool(wanted.features & Feature.SHAPES))
         if watching != self._watching:
             self._watching = watching
             self._library.opscope_watch_operators(*watching)

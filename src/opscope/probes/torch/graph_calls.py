@@ -1,0 +1,73 @@
+"""Who is calling a graph of torch.compile, as the stack shows it."""
+
+import functools
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.nn import Module
+
+from opscope import _native
+from opscope.probes.torch.graph_layers import Variable
+
+_FRAMES_SEARCHED = 40
+_VALUES = "_opscope_values"  # left on the autograd node, for the backward graph
+
+
+class Call(NamedTuple):
+    frame: FrameType | None  # the one that Dynamo rewrote; None during backward
+    node: object  # the graph's autograd node, if it has one
+    caller: Module | None  # the innermost module around the forward call
+
+    @property
+    def module(self) -> Module | None:
+        return None if self.caller is None else self.caller._modules.get("_orig_mod", self.caller)
+
+    @property
+    def name(self) -> str:
+        if self.frame is None:
+            return "compiled graph: backward"
+        code = self.frame.f_code
+        if self.module is not None and code.co_filename.endswith("external_utils.py"):  # Dynamo's own wrapper
+            return f"compiled graph: {type(self.module).__name__}.forward"
+        return f"compiled graph: {getattr(code, 'co_qualname', code.co_name)}"
+
+    def values(self, variables: list[Variable]) -> dict[Variable, Any]:
+        if self.frame is None:
+            return getattr(self.node, _VALUES, None) or dict.fromkeys(variables, self.module)
+        scopes = {"L": _native.frame_variables(self.frame), "G": self.frame.f_globals}
+        values = {variable: scopes[variable[0]].get(variable[1]) for variable in variables}
+        if self.node is not None and not self.are_only_the_caller(values):
+            setattr(self.node, _VALUES, values)
+        return values
+
+    def are_only_the_caller(self, values: dict[Variable, Any]) -> bool:
+        return all(value is not None and value is self.module for value in values.values())
+
+    def nearby_models(self) -> list[Module]:
+        if self.module is not None or self.frame is None:
+            return [] if self.module is None else [self.module]
+        values = [*_native.frame_variables(self.frame).values(), *list(self.frame.f_globals.values())]
+        return [value for value in values if issubclass(type(value), Module)]
+
+
+def find_call(caller: Module | None) -> Call:
+    frame: FrameType | None = sys._getframe(1)
+    node = None
+    for _ in range(_FRAMES_SEARCHED):
+        if frame is None:
+            break
+        code = frame.f_code
+        if code.co_name in ("forward", "backward") and code.co_varnames[:1] == ("ctx",):
+            node = node or _native.frame_variables(frame).get("ctx")
+            if code.co_name == "backward":
+                break
+        elif _calls_graph(code.co_names):
+            return Call(frame, node, caller)
+        frame = frame.f_back
+    return Call(None, node, caller)
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls_graph(names: tuple[str, ...]) -> bool:
+    return any(name.startswith("__compiled_fn") for name in names)
