@@ -5,7 +5,7 @@ import { TimelineBlock } from "../timeline/TimelineBlock";
 import { FlameBlock } from "./Flame";
 import { HeatmapBlock } from "./Heatmap";
 import { LinesBlock } from "./Lines";
-import { Empty, Facts, Figures, Notes, VerdictBlock } from "./Prose";
+import { Empty, Facts, Figures, Notes, Text, VerdictBlock } from "./Prose";
 import { StepsBlock } from "./Steps";
 import { TableBlock } from "./Table";
 
@@ -70,7 +70,9 @@ function CardBlock({ title, about, more, blocks }: Card) {
     <section class="card" aria-label={title}>
       <div class="card-head">
         <h2>{title}</h2>
-        <p>{about}</p>
+        <p>
+          <Text text={about ?? ""} />
+        </p>
         {more && (
           <button class="link" onClick={() => open(more)}>
             {more} →

@@ -5,7 +5,7 @@ import type { Figure, Part, Verdict } from "../model";
 const SIGNS = { good: "✓", bad: "!", unknown: "?" };
 
 /** Text in which `backticks` mark a command or a name. */
-function Text({ text }: { text: string }) {
+export function Text({ text }: { text: string }) {
   return <>{text.split(/`([^`]+)`/).map((piece, i) => (i % 2 ? <code>{piece}</code> : piece))}</>;
 }
 
@@ -77,9 +77,8 @@ export function VerdictBlock({ tone, headline, notes, findings }: Verdict) {
             <small>{finding.share_of}</small>
           </div>
           <div>
-            <h3>
-              {finding.title} {finding.place && <code>{finding.place}</code>}
-            </h3>
+            <h3>{finding.title}</h3>
+            {finding.place && <code class="place">{finding.place}</code>}
             <p>
               <Text text={finding.evidence} />
             </p>

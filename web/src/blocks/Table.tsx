@@ -6,6 +6,7 @@ import { Legend, Notes } from "./Prose";
 import { matching, openAtFirst, type Sort, treeOf, valueOf, visibleRows } from "./rows";
 
 const PAGE = 100;
+const SHORT_TEXT = 24;
 
 const isText = (column: Column) => column.unit === "text" || column.unit === "code";
 const classOf = (column: Column) =>
@@ -15,6 +16,7 @@ export function TableBlock({ table }: { table: Table }) {
   const { columns, rows, depths, details } = table;
   const tree = useMemo(() => treeOf(table), [table]);
   const largest = useMemo(() => columns.map((_, i) => largestIn(rows, i)), [table]);
+  const cuts = useMemo(() => columns.map((_, i) => (hasLongText(rows, i) ? "long" : "")), [table]);
   const [open, setOpen] = useState(() => openAtFirst(tree));
   const [sort, setSort] = useState<Sort>();
   const [query, setQuery] = useState("");
@@ -35,7 +37,11 @@ export function TableBlock({ table }: { table: Table }) {
     const name = format(valueOf(rows[row][0]), columns[0].unit);
     const held = tree.children[row].length > 0;
     return (
-      <td class={`${columns[0].unit} lead`} title={name} style={{ "--depth": `${depths?.[row] ?? 0}` }}>
+      <td
+        class={`${columns[0].unit} ${cuts[0]} lead`}
+        title={name}
+        style={{ "--depth": `${depths?.[row] ?? 0}` }}
+      >
         {held || details?.[row] ? (
           <button
             class="opener"
@@ -78,7 +84,7 @@ export function TableBlock({ table }: { table: Table }) {
           {parts && <Legend parts={parts} />}
         </div>
       )}
-      <table class={columns.filter(isText).length === 1 ? "one-name" : undefined}>
+      <table>
         <thead>
           <tr>
             {columns.map((column, i) => (
@@ -101,7 +107,7 @@ export function TableBlock({ table }: { table: Table }) {
                   i === 0 && (depths || details) ? (
                     leadingCell(row)
                   ) : (
-                    <TableCell cell={rows[row][i]} column={column} largest={largest[i]} />
+                    <TableCell cell={rows[row][i]} column={column} largest={largest[i]} cut={cuts[i]} />
                   ),
                 )}
               </tr>
@@ -131,12 +137,23 @@ function largestIn(rows: Cell[][], column: number): number {
   return rows.reduce((most, row) => Math.max(most, Math.abs(Number(valueOf(row[column]))) || 0), 0);
 }
 
-function TableCell({ cell, column, largest }: { cell: Cell; column: Column; largest: number }) {
+function hasLongText(rows: Cell[][], column: number): boolean {
+  return rows.some((row) => typeof row[column] === "string" && row[column].length > SHORT_TEXT);
+}
+
+interface CellProps {
+  cell: Cell;
+  column: Column;
+  largest: number;
+  cut: string;
+}
+
+function TableCell({ cell, column, largest, cut }: CellProps) {
   const value = valueOf(cell);
   if (isText(column)) {
     const text = format(value ?? "", column.unit);
     return (
-      <td class={column.unit} title={text}>
+      <td class={`${column.unit} ${cut}`} title={text}>
         {text}
       </td>
     );

@@ -6,7 +6,7 @@ import type { Timeline } from "../model";
 import { ThemeContext } from "../theme";
 import { describeCounter, describeSlice } from "./describe";
 import { AXIS, draw } from "./draw";
-import { bandAt, bandsOf, FOLDED_ROWS, neighbour, ROW, type Slice, sliceAt, topOf, unpack } from "./layout";
+import { bandAt, bandsOf, foldedRows, neighbour, ROW, type Slice, sliceAt, topOf, unpack } from "./layout";
 import { useZoom } from "./zoom";
 
 const GUTTER = 208;
@@ -70,7 +70,7 @@ export function TimelineBlock({ timeline }: { timeline: Timeline }) {
     const slice = matches.at(index < 0 ? 0 : (index + stride) % matches.length)!;
     const next = new Set(switched);
     next.delete(timeline.groups.find((group) => group.lanes.includes(slice.lane))!);
-    setSwitched(slice.depth < FOLDED_ROWS ? next : next.add(slice.lane));
+    setSwitched(slice.depth < foldedRows(levels) ? next : next.add(slice.lane));
     setSelected(slice);
     frame(slice, 2);
   };

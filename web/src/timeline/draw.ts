@@ -46,13 +46,13 @@ export function draw(context: CanvasRenderingContext2D, scene: Scene): void {
   context.fillStyle = color("surface");
   context.fillRect(0, 0, width, AXIS);
   context.fillStyle = color("muted");
-  for (const tick of ticks) {
+  for (const tick of ticks.filter((tick) => x(tick) < width - 56)) {
     context.fillRect(Math.round(x(tick)), AXIS - 16, 1, 16);
     context.fillText(formatMoment(tick, ticks[1] - ticks[0] || 1), x(tick) + 5, AXIS / 2 + 1);
   }
 }
 
-type Painter = (label: Label) => [fill: string, ink: string];
+type Painter = (label: Label) => [fill: string, ink: string, hairline: string];
 
 /** Phases have their colours from the overview. Any other name keeps one that it gets by chance. */
 function painter(theme: Theme): Painter {
@@ -61,10 +61,10 @@ function painter(theme: Theme): Painter {
   return ([name, category]) => {
     if (category === "phase") {
       const fill = phases.get(name.split(" ")[0]);
-      return fill ? [fill, "#0b1020"] : [step, ink];
+      return fill ? [fill, "#0b1020", fill] : [step, ink, step];
     }
     const hue = HUES[hash(name) % HUES.length];
-    return [theme === "dark" ? `hsl(${hue} 38% 41%)` : `hsl(${hue} 58% 79%)`, ink];
+    return [theme === "dark" ? `hsl(${hue} 38% 41%)` : `hsl(${hue} 58% 79%)`, ink, `hsl(${hue} 45% 60%)`];
   };
 }
 
@@ -78,10 +78,10 @@ function drawRow(context: CanvasRenderingContext2D, scene: Scene, row: Slice[], 
     const isMatch = matching?.has(label);
     if (right < painted && !isMatch) continue;
     const size = Math.max(1, right - left - (right - left > 4 ? 0.75 : 0));
-    const [fill, ink] = paint(label);
+    const [fill, ink, hairline] = paint(label);
     painted = left + size;
     context.globalAlpha = isMatch === false ? 0.18 : 1;
-    context.fillStyle = isMatch && size < 3 ? ink : fill;
+    context.fillStyle = size >= 3 ? fill : isMatch ? ink : hairline;
     context.fillRect(left, top, size, ROW - 1);
     const room = Math.floor((size - 6) / LETTER);
     if (room < 4) continue;

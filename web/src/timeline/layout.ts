@@ -3,8 +3,7 @@ import type { Counter, Label, Lane, Timeline } from "../model";
 
 export const ROW = 18;
 const [HEADING, COUNTER, LANE_GAP] = [26, 44, 5];
-/** A deeper lane starts out folded to this many rows. */
-export const FOLDED_ROWS = 5;
+const MANY_LANES = 16;
 
 export interface Slice {
   start: number;
@@ -60,6 +59,9 @@ export function unpack(timeline: Timeline): Levels {
   return levels;
 }
 
+/** A deeper lane starts out folded to this many rows. */
+export const foldedRows = (levels: Levels) => (levels.size > MANY_LANES ? 3 : 6);
+
 /** `switched` has the groups that were folded and the lanes that were unfolded. */
 export function bandsOf(timeline: Timeline, levels: Levels, switched: Set<object>): Band[] {
   const bands: Band[] = [];
@@ -73,8 +75,8 @@ export function bandsOf(timeline: Timeline, levels: Levels, switched: Set<object
     if (switched.has(group)) continue;
     for (const lane of group.lanes) {
       const all = levels.get(lane)!;
-      const shown = switched.has(lane) ? all : all.slice(0, FOLDED_ROWS);
-      const folding = all.length > FOLDED_ROWS && { key: lane, isOpen: switched.has(lane) };
+      const shown = switched.has(lane) ? all : all.slice(0, foldedRows(levels));
+      const folding = all.length > foldedRows(levels) && { key: lane, isOpen: switched.has(lane) };
       add({ label: lane.label, height: shown.length * ROW + LANE_GAP, lane, levels: shown, ...folding });
     }
     for (const counter of group.counters) add({ label: counter.label, height: COUNTER, counter });

@@ -12,11 +12,12 @@ from opscope.report.html.charts import times_in_order
 from opscope.report.html.files import source_name, write_page
 from opscope.report.html.page import render
 from opscope.report.html.tables import column, filled, table, text
-from opscope.units import format_location
+from opscope.units import format_location, format_share
 
 _VIEWS = {"Layers": "layer", "Operators": "name", "Python": "function", "Phases": "step"}
 _ROOM = 600_000
 _LARGEST_CHANGES = 8
+_WIDE_NOISE = 0.1  # a larger change that is still within noise is no good news
 _TONES = {"slower": "bad", "larger": "bad", "faster": "good", "smaller": "good", "same": "good"}
 _GATE_TONES = {"failed": "bad", "passed": "good"}
 
@@ -31,7 +32,9 @@ def write_diff_page(comparison: Comparison, path: Path) -> None:
 def _overview(comparison: Comparison) -> list[Block]:
     notes = [*gate_lines(comparison), *overall_section(comparison).notes]
     sides = {"A": comparison.a, "B": comparison.b}
-    steps = {f"{name}: {side.label}": side.step_us for name, side in sides.items() if side.step_us}
+    steps = {
+        f"{name}: {source_name(side.label)}": side.step_us for name, side in sides.items() if side.step_us
+    }
     default = next(title for title, by in _VIEWS.items() if by == comparison.default_view)
     largest = _changes(comparison, default, _LARGEST_CHANGES)
     return [
@@ -48,6 +51,9 @@ def _tone(comparison: Comparison) -> str:
     if comparison.gate:
         return _GATE_TONES.get(comparison.gate.outcome, "unknown")
     time, memory = (_TONES.get(row["verdict"], "unknown") for row in comparison.overall)
+    is_vague = abs(comparison.overall[0]["change_share"] or 0) > _WIDE_NOISE
+    if comparison.overall[0]["verdict"] == "same" and is_vague:
+        time = "unknown"
     return "bad" if memory == "bad" else time
 
 
@@ -55,6 +61,8 @@ def _tiles(row: Row) -> list[Block]:
     name, detail = row["name"].capitalize(), row.get("statistic") or row.get("device") or ""
     tiles = [figure(f"{name} of {side}", row[side.lower()], row["unit"], detail) for side in "AB"]
     said = {"same": "within noise", "unknown": "noise unknown"}.get(row["verdict"], row["verdict"])
+    if row["verdict"] == "same" and row["noise"] and row["a"]:
+        said += f" of ±{format_share(row['noise'] / row['a'])}"
     change = figure("Change", row["change_share"], "share", said, worse=1)
     change["muted"] = row["verdict"] in ("same", "unknown")
     return [] if row["a"] is None and row["b"] is None else [*tiles, change]

@@ -3,11 +3,21 @@
 import os
 import shlex
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from opscope.analysis.selection import Selection
+from opscope.analysis.steps import find_steps, steady_selection
 from opscope.report.html import Sources
 from opscope.tables.store import Store
 
 _LONGEST_SOURCES = 300
+_MOST_SPANS_TWICE = 2_000_000
+
+
+class Scope(NamedTuple):
+    label: str
+    about: str
+    selection: Selection | None
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,16 @@ class Subject:
         sources = shlex.join(map(os.fspath, self.sources))
         fits = 0 < len(sources) <= _LONGEST_SOURCES and "`" not in sources
         return f"opscope {name} {sources if fits else 'SOURCE'} {options}"
+
+    @property
+    def scopes(self) -> list[Scope]:
+        """What a table can cover. In a long run warm-up hardly counts, and is not worth a second pass."""
+        scopes = [Scope("Whole recording", "Summed over the whole recording.", None)]
+        found = find_steps(self.store)
+        if any(steps.warm_up for steps in found) and self.store.row_counts["spans"] <= _MOST_SPANS_TWICE:
+            about = "Summed over the steady steps, without start-up and warm-up."
+            scopes.append(Scope("Steady steps", about, steady_selection(self.store, *found)))
+        return scopes
 
     def all_rows(self, by: str) -> str:
         return self.command("stats", f"--by {by} --top 0")

@@ -1,7 +1,7 @@
 """The model as a tree, with each layer's time and memory."""
 
 from opscope.analysis.layers import by_layer, layer_label
-from opscope.analysis.result import Row
+from opscope.analysis.result import Result, Row
 from opscope.analysis.views import top_rows
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block
@@ -10,26 +10,21 @@ from opscope.report.html.tables import Column, column, filled, fitting, left_out
 from opscope.report.memory_layout import has_several_models
 from opscope.units import format_share, format_time
 
-_ROOM = 400_000
+_ROOM = 500_000
 GLANCE_ROWS = 6
 
 
 def view(subject: Subject) -> list[Block]:
-    result = subject.store.derived(by_layer)
-    if not result.rows:
-        return [blocks.empty("No layers", result.warnings)]
-    columns = _columns(result.rows)
-    heaviest = sorted(result.rows, key=lambda row: -row["total_us"])
-    rows = top_rows(result, fitting(columns, heaviest, _ROOM))
-    notes = left_out(len(result.rows) - len(rows), "lighter layer", subject.all_rows("layer"))
-    if (attributed := result.extra["backward_attributed_share"]) is not None:
-        rest = format_time(result.extra["backward_unattributed_us"])
-        notes.append(f"{format_share(attributed)} of backward time is in these layers, and {rest} in none.")
-    if "device_us" in rows[0]:
-        notes.append("Device is the time of a layer's kernels. The other times are the host's.")
-    tree = table(columns, rows, room=_ROOM, search="layers", notes=[*notes, *result.warnings])
-    tree["depths"] = [row["depth"] for row in rows]
-    return [blocks.card("Layers", tree, about="Summed over the whole recording. A layer includes its parts.")]
+    store, scopes = subject.store, subject.scopes
+    whole = store.derived(by_layer)
+    if not whole.rows:
+        return [blocks.empty("No layers", whole.warnings)]
+    options = [
+        (label, [_tree(subject, result, about, _ROOM // len(scopes))])
+        for label, about, selection in scopes
+        if (result := by_layer(store, selection) if selection else whole).rows
+    ]
+    return [blocks.card("Layers", *blocks.choice("Scope", options), about="A layer includes its parts.")]
 
 
 def glance(subject: Subject) -> list[Block]:
@@ -45,6 +40,20 @@ def glance(subject: Subject) -> list[Block]:
     ]
     top = sorted(rows, key=lambda row: -row[key])[:GLANCE_ROWS]
     return [blocks.card("Slowest layers", table(columns, top), more="Layers")]
+
+
+def _tree(subject: Subject, result: Result, about: str, room: int) -> Block:
+    columns = _columns(result.rows)
+    heaviest = sorted(result.rows, key=lambda row: -row["total_us"])
+    rows = top_rows(result, fitting(columns, heaviest, room))
+    notes = [about, *left_out(len(result.rows) - len(rows), "lighter layer", subject.all_rows("layer"))]
+    if (attributed := result.extra["backward_attributed_share"]) is not None:
+        rest = format_time(result.extra["backward_unattributed_us"])
+        notes.append(f"{format_share(attributed)} of backward time is in these layers, and {rest} in none.")
+    if "device_us" in rows[0]:
+        notes.append("Device is the time of a layer's kernels. The other times are the host's.")
+    tree = table(columns, rows, room=room, search="layers", notes=[*notes, *result.warnings])
+    return {**tree, "depths": [row["depth"] for row in rows]}
 
 
 def _columns(rows: list[Row]) -> list[Column]:

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from opscope.analysis.operators import by_name
-from opscope.analysis.result import Row
-from opscope.analysis.shapes import by_shape
+from opscope.analysis.result import Result, Row
+from opscope.analysis.shapes import NO_SHAPES, by_shape
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block, size_of
-from opscope.report.html.subject import Subject
+from opscope.report.html.subject import Scope, Subject
 from opscope.report.html.tables import column, filled, left_out, share, table, text
 from opscope.report.html.views.layers import GLANCE_ROWS
 
@@ -16,11 +16,29 @@ _ROOM_OF_ONE = 8_000
 
 
 def view(subject: Subject) -> list[Block]:
-    result = subject.store.derived(by_name)
-    rows = result.rows
-    if not rows:
-        return [blocks.empty("No operators", result.warnings)]
-    shapes = by_shape(subject.store)
+    store, scopes = subject.store, subject.scopes
+    whole = store.derived(by_name)
+    if not whole.rows:
+        return [blocks.empty("No operators", whole.warnings)]
+    options = [
+        (scope.label, [_table(subject, result, scope, _ROOM // len(scopes))])
+        for scope in scopes
+        if (result := by_name(store, scope.selection) if scope.selection else whole).rows
+    ]
+    about = "Open one for its input shapes." if options[0][1][0]["details"] else NO_SHAPES
+    return [blocks.card("Operators and spans", *blocks.choice("Scope", options), about=about)]
+
+
+def glance(subject: Subject) -> list[Block]:
+    rows = subject.store.derived(by_name).rows
+    whole = sum(row["self_us"] for row in rows)
+    columns = [text("Name", "name"), column("self_us"), share("Share", "self_us", whole, bar="forward")]
+    top = table(columns, rows[:GLANCE_ROWS])
+    return [blocks.card("Slowest operators", top, more="Operators")] if rows else []
+
+
+def _table(subject: Subject, result: Result, scope: Scope, room: int) -> Block:
+    rows, shapes = result.rows, by_shape(subject.store, scope.selection)
     columns = [
         text("Name", "name"),
         *([text("Category", "category")] if len({row["category"] for row in rows}) > 1 else []),
@@ -36,27 +54,20 @@ def view(subject: Subject) -> list[Block]:
         column("p99_us", "p99"),
         column("max_us"),
     ]
-    listed = table(columns, rows, room=_ROOM, search="names", rest=subject.all_rows("name"))
-    listed["details"], missing = _shapes(subject, rows[: len(listed["rows"])], shapes.rows)
-    listed["notes"] += [*missing, *result.warnings]
-    about = "Summed over the whole recording." + (" Open one for its input shapes." if shapes.rows else "")
-    return [blocks.card("Operators and spans", listed, about=about), blocks.notes(shapes.warnings)]
+    listed = table(columns, rows, room=room, search="names", rest=subject.all_rows("name"))
+    listed["details"], missing = _shapes(subject, rows[: len(listed["rows"])], shapes.rows, room)
+    listed["notes"] += [scope.about, *missing, *result.warnings, *(shapes.warnings if shapes.rows else [])]
+    return listed
 
 
-def glance(subject: Subject) -> list[Block]:
-    rows = subject.store.derived(by_name).rows
-    whole = sum(row["self_us"] for row in rows)
-    columns = [text("Name", "name"), column("self_us"), share("Share", "self_us", whole, bar="forward")]
-    top = table(columns, rows[:GLANCE_ROWS])
-    return [blocks.card("Slowest operators", top, more="Operators")] if rows else []
-
-
-def _shapes(subject: Subject, names: list[Row], shapes: list[Row]) -> tuple[dict[int, Block], list[str]]:
+def _shapes(
+    subject: Subject, names: list[Row], shapes: list[Row], room: int
+) -> tuple[dict[int, Block], list[str]]:
     """A table for each row that has shapes, and a note on those for which there was no room."""
     of_name = defaultdict(list)
     for row in shapes:
         of_name[row["category"], row["name"]].append(row)
-    details, room, missing = {}, _ROOM, 0
+    details, missing = {}, 0
     for index, name in enumerate(names):
         rows = of_name.get((name["category"], name["name"]), [])
         if not any(row["shapes"] for row in rows):

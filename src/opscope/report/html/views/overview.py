@@ -70,7 +70,14 @@ def _figures(subject: Subject) -> list[Block]:
     if timed := [row for row in store.derived(by_device).rows if row["window_us"]]:
         idlest = max(timed, key=lambda row: row["idle_us"] / row["window_us"])
         where = idlest["device"] + (f" of {idlest['process']}" if timed[1:] else "")
-        shown.append(figure("Device idle", idlest["idle_us"] / idlest["window_us"], "share", where))
+        shown.append(
+            figure(
+                "Device idle",
+                idlest["idle_us"] / idlest["window_us"],
+                "share",
+                f"{where}, over the whole recording",
+            )
+        )
     return blocks.figures(shown)
 
 

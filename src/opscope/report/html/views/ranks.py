@@ -38,13 +38,9 @@ def view(subject: Subject) -> list[Block]:
     is_job = len(ranks.rows) > 1 or bool(ranks.extra["collectives"])
     if not is_job and not devices.rows:
         return [blocks.empty("One process, and no device", [*ranks.warnings, *devices.warnings])]
-    return [
-        *_heat_maps(subject),
-        *(_ranks(subject, ranks) if is_job else []),
-        blocks.notes(ranks.warnings if is_job else []),
-        *_devices(subject, devices),
-        blocks.notes(devices.warnings),
-    ]
+    job = [*_heat_maps(subject), *_ranks(subject, ranks), blocks.notes(ranks.warnings)] if is_job else []
+    cards = [*_devices(subject, devices), blocks.notes(devices.warnings)]
+    return job + cards if len(ranks.rows) > 1 else cards + job
 
 
 def _heat_maps(subject: Subject) -> list[Block]:
@@ -112,7 +108,7 @@ def _ranks(subject: Subject, result: Result) -> list[Block]:
         column("count"),
         column("communication_us", "All ranks"),
         *filled(collectives, *split),
-        column("slowest_rank", unit="id"),
+        *([column("slowest_rank", unit="id")] if len(rows) > 1 else []),
     ]
     cards = [blocks.card("Ranks", table(ranks, rows, room=_TABLE_ROOM, rest=subject.all_rows("rank")))]
     return cards + ([blocks.card("Collectives", table(by_name, collectives))] if collectives else [])
