@@ -45,12 +45,13 @@ def process_folders(capture: Path) -> list[Path]:
     return sorted(folders, key=lambda folder: str(read_object(folder / PROCESS_FILE).get("started_ns")))
 
 
-def read_process(folder: Path) -> Part:
+def read_process(folder: Path, newest: int | None = None) -> Part:
+    """`newest` limits it to about that many of the last bytes of events."""
     _check_version(folder / PROCESS_FILE)
     state = read_object(folder / STATE_FILE)
     process = describe_process(folder, state)
     try:
-        snapshot = Snapshot(folder, state)
+        snapshot = Snapshot(folder, state, newest)
         # Read last: every event in the snapshot was defined before it was written.
         definitions = folder / DEFINITIONS_FILE
         numbering = Numbering(definitions.read_bytes() if definitions.exists() else b"", process)
@@ -66,7 +67,8 @@ def read_process(folder: Path) -> Part:
                 yield as_batch(table, sound, numbering)
         except OSError as error:
             raise _unreadable(folder, error) from None
-        gaps = _gaps(process, state, snapshot.dropped_older, snapshot.damaged or numbering.met_undefined)
+        damaged = snapshot.damaged or numbering.met_undefined
+        gaps = _gaps(process, state, snapshot.dropped_older, damaged, is_live=newest is not None)
         part.complete = not gaps
         part.warnings += [f"{process.label} {gap}" for gap in gaps]
         _add_noted_warnings(part, process)
@@ -75,14 +77,16 @@ def read_process(folder: Path) -> Part:
     return part
 
 
-def _gaps(process: Process, state: dict[str, Any], dropped_older: bool, damaged: bool) -> list[str]:
+def _gaps(
+    process: Process, state: dict[str, Any], dropped_older: bool, damaged: bool, is_live: bool
+) -> list[str]:
     gaps = []
     if state.get("state") == "failed":
         code = state.get("errno")
         cause = os.strerror(code) if isinstance(code, int) and 0 < code < 4096 else "a write failed"
         gaps.append(f"stopped recording early ({cause}); what it did after that is missing.")
     # Helpers, such as a pool's workers, are routinely ended by a signal or left idle.
-    elif not process.info["ended"] and not process.is_child:
+    elif not process.info["ended"] and not process.is_child and not is_live:
         if process.info["running"]:
             gaps.append("is still running; this is what it has finished so far.")
         else:

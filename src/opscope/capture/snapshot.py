@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,9 @@ Events = NDArray[np.int64]
 _EVENT = np.dtype([("table", "u1"), ("", "u1"), ("feature", "<u2"), ("track", "<u4"), ("values", "<i8", 7)])
 _RING_HEAD = struct.Struct("<Q56xQ56x")
 _READ_SIZE = 4 << 20
+_CHUNK_HEAD = 24
+# A chunk's header: its size, checksum, ring and position, whose high bytes are zero.
+_LIKE_A_CHUNK = re.compile(rb"(?=.{3}[\0-\4].{8}\0{4}.{7}\0)", re.DOTALL)
 
 
 class _Ring(NamedTuple):
@@ -29,9 +33,12 @@ class _Ring(NamedTuple):
 
 class Snapshot:
     """Fixes what will be read. Files are taken in the order that events move through them, so an event
-    that moves meanwhile is seen twice, never missed, and positions tell the copies apart."""
+    that moves meanwhile is seen twice, never missed, and positions tell the copies apart.
 
-    def __init__(self, folder: Path, state: dict[str, Any]) -> None:
+    With `newest`, only about that many of the last bytes of events are read, and no totals.
+    """
+
+    def __init__(self, folder: Path, state: dict[str, Any], newest: int | None = None) -> None:
         self.damaged = False
         self._state = state
         self._tensors = np.zeros(0, _EVENT)
@@ -44,10 +51,13 @@ class Snapshot:
             }
         self._segments: list[tuple[int, BinaryIO, int]] = []
         self._open_segments(folder)
+        self._is_whole = newest is None
+        if newest is not None:
+            self._skip_to_newest(newest)
 
     @property
     def dropped_older(self) -> bool:
-        return bool(self._segments) and self._segments[0][0] > 0
+        return self._is_whole and bool(self._segments) and self._segments[0][0] > 0
 
     def events(self) -> Iterator[tuple[Table, Events]]:
         positions: dict[int, int] = {}
@@ -57,7 +67,7 @@ class Snapshot:
             for index, (_, file, size) in enumerate(self._segments):
                 for table, events in self._decode(file, size, positions):
                     # Later segments' totals count events that are still here.
-                    if table != Table.TOTALS or index == 0:
+                    if table != Table.TOTALS or (index == 0 and self._is_whole):
                         yield table, self._noting_frees(table, events)
         for number, ring in self._rings.items():
             for table, events in _by_table(self._undrained(ring, positions.get(number, 0))):
@@ -79,6 +89,22 @@ class Snapshot:
         if self._state.get("state") == "closed":
             end = [numbers[-1], self._segments[-1][2]] if numbers else [0, 0]
             self.damaged |= self._state.get("end") not in (end, [end[0] + 1, 0])
+
+    def _skip_to_newest(self, wanted: int) -> None:
+        kept = []
+        for number, file, size in reversed(self._segments):
+            if wanted <= 0:
+                file.close()
+                continue
+            skipped = (
+                size - wanted + _first_chunk(os.pread(file.fileno(), wanted, size - wanted))
+                if size > wanted
+                else 0
+            )
+            file.seek(skipped)
+            kept.append((number, file, size - skipped))
+            wanted -= size
+        self._segments = kept[::-1]
 
     def _decode(self, file: BinaryIO, size: int, positions: dict[int, int]) -> Iterator[tuple[Table, Events]]:
         undrained = {number: ring.drained for number, ring in self._rings.items()}
@@ -133,6 +159,16 @@ class Snapshot:
                 ~np.isin(alive[:, 0] * 31 + alive[:, 2], events[1] * 31 + events[3])
             ]
         return events
+
+
+def _first_chunk(data: bytes) -> int:
+    """Where the first whole chunk begins. Nothing marks that, but only there does a checksum hold."""
+    for found in _LIKE_A_CHUNK.finditer(data):
+        at = found.start()
+        end = at + _CHUNK_HEAD + int.from_bytes(data[at : at + 4], "little")
+        if end <= len(data) and _native.decode(data[at:end], False, {})[1]:
+            return at
+    return len(data)
 
 
 def _read(path: Path) -> bytes:

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from opscope import __version__
-from opscope.cli import bench, diff, explain, export, report, run, sql, stats
+from opscope.cli import bench, ctl, diff, explain, export, report, run, sql, stats, top
 from opscope.errors import OpscopeError
 
 app = typer.Typer(
@@ -41,6 +41,8 @@ app.command()(diff.diff)
 app.command()(report.report)
 app.command()(export.export)
 app.command()(sql.sql)
+app.command()(top.top)
+app.command()(ctl.ctl)
 app.command()(bench.bench)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from opscope.analysis.diff import Comparison, Side
 from opscope.analysis.result import Result, Row
 from opscope.report.function_layout import WHERE
-from opscope.report.grid import Column, column
+from opscope.report.grid import Column, column, shorten
 from opscope.report.terminal import Section
 from opscope.units import counted, format_bytes, format_time
 
@@ -20,6 +20,7 @@ _OUTCOMES = {
     "inconclusive": "Not failed, but a regression over {:g}% cannot be ruled out.",
     "cannot judge": "Cannot judge a regression over {:g}%.",
 }
+_LONGEST_LABEL = 80  # a kernel's name can fill a screen, and would push every figure out of a CI log
 _NOTABLE_MACHINE_SHARE = 0.03
 
 
@@ -84,7 +85,7 @@ def rows_section(comparison: Comparison, result: Result, rows: Sequence[Row]) ->
     names = [row["label"] for row in rows]
     has_ranks = comparison.per_step and max(len(comparison.a.ranks), len(comparison.b.ranks)) > 1
     columns = [
-        column("label", _TITLES[result.view], is_text=True),
+        Column(_TITLES[result.view], lambda row: shorten(row["label"], _LONGEST_LABEL), is_text=True),
         *(
             [column("category", is_text=True)]
             if result.view == "name" and len(set(names)) < len(names)

@@ -21,7 +21,9 @@ QUIET_QUANTILE = 0.25
 # Witnesses count if there are this many, with this share of the step, and none has most of their time.
 LEAST_WITNESSES, LEAST_WITNESS_SHARE = 3, 0.25
 # A machine is believed to drift between runs by this many times its spread within them, up to a limit.
-DRIFT_PER_SPREAD, MOST_DRIFT = 15, 0.5
+DRIFT_PER_SPREAD, MOST_DRIFT = 15, 0.6
+LIGHT_CALL_NS = 10_000  # a shorter operator is mostly dispatch, which drifts apart from arithmetic
+UNEVEN_SHARE = 0.05
 SAME_WORK = 0.02  # calls, and bytes allocated, may differ by this share
 
 
@@ -44,17 +46,12 @@ class Pace:
 
 
 def measure_pace(a: Side, b: Side) -> Pace:
-    before, after = _operators(a), _operators(b)
-    keys = list(dict.fromkeys([*before.keys, *after.keys]))
-    before, after = before.of(keys), after.of(keys)
-    steps = a.step_times(a.slowest_rank), b.step_times(b.slowest_rank)
-    witness = _witnesses(a, b, before, after, float(_quiet(steps[0])))
+    before, after = _aligned(_operators(a), _operators(b))
+    parts = _parts(a, b, before, after)
+    witness = _witnesses(a, b, before, after, float(_quiet(parts[0]).sum()))
     seen = before.values[witness], after.values[witness]
-    rests = steps[0] - before.values.sum(0), steps[1] - after.values.sum(0)
-    if witness.any() and min(map(np.median, rests)) >= 0:
-        parts = np.vstack([before.values, rests[0]]), np.vstack([after.values, rests[1]])
-    else:  # also where operators run side by side, so that they are no parts of the step
-        parts = steps[0][None], steps[1][None]
+    is_light = _quiet(seen[0]) < LIGHT_CALL_NS * before.counts[witness].mean(-1)
+    kinds = [kind for kind in (~is_light, is_light) if kind.sum() >= LEAST_WITNESSES]
     limit = 1 + min(MOST_DRIFT, DRIFT_PER_SPREAD * max(map(_spread, seen))) if witness.any() else 1
 
     def machine(first: Floats, second: Floats) -> float:
@@ -62,48 +59,56 @@ def measure_pace(a: Side, b: Side) -> Pace:
         return min(max(ratio, 1 / limit), limit)
 
     def typical(first: _Reading, second: _Reading) -> float:
-        factor, whole = machine(first.witnesses, second.witnesses), max(first.parts.sum(), 1)
-        # Where most operators got faster and nothing got slower, the rest has not regressed.
-        grown = np.maximum(second.parts - first.parts, 0).sum() / whole / min(factor, 1)
-        return float(min(second.parts.sum() / whole / factor - 1, grown))
+        # A part may follow the machine as arithmetic does, as the interpreter does, or like a wait not at all.
+        factors = [1, machine(first.witnesses, second.witnesses)]
+        factors += [machine(first.witnesses[kind], second.witnesses[kind]) for kind in kinds]
+        low, high = np.sort([first.parts * min(factors), first.parts * max(factors)], axis=0)
+        return float(second.parts.sum() / max(np.clip(second.parts, low, high).sum(), 1) - 1)
 
-    def average(first: _Reading, second: _Reading) -> float:
-        # Means include interruptions, which have no limit.
-        factor = max(1, second.witnesses.sum() / max(first.witnesses.sum(), 1))
-        return float(second.parts.sum() / max(first.parts.sum(), 1) / factor - 1)
-
-    quiet = [_Reading(_quiet(own), _quiet(same)) for own, same in zip(parts, seen, strict=True)]
-    first, second = quiet[0].witnesses, quiet[1].witnesses
+    first, second = map(_quiet, seen)
     strays = abs(second / first / weighted_median(second / first, first) - 1) if len(first) else None
     return Pace(
-        typical=_by_blocks(typical, _quiet, parts, seen)._replace(share=typical(*quiet)),
-        average=_by_blocks(average, lambda values: values.mean(-1), parts, seen),
+        typical=_jackknife(typical, *zip(parts, seen, strict=True)),
+        average=_average(parts, seen),
         machine=machine(first, second),
         scatter=0 if strays is None else 1.4826 * weighted_median(strays, first),
     )
 
 
 class _Reading(NamedTuple):
-    """One figure a row, for a run or for a block of its steps."""
+    """What each row takes when it is not interrupted."""
 
     parts: Floats
     witnesses: Floats
 
 
-def _by_blocks(
-    change: Callable[[_Reading, _Reading], float],
-    summary: Callable[[Floats], Floats],
-    parts: tuple[Floats, Floats],
-    seen: tuple[Floats, Floats],
+def _jackknife(
+    change: Callable[[_Reading, _Reading], float], a: tuple[Floats, Floats], b: tuple[Floats, Floats]
 ) -> Estimate:
-    """The change from each block of A to each block of B."""
-    before, after = (
-        [_Reading(*map(summary, pair)) for pair in zip(blocks(own), blocks(same), strict=True)]
-        for own, same in zip(parts, seen, strict=True)
+    """The noise is how far the change moves when any one block of steps is left out."""
+
+    def readings(run: tuple[Floats, Floats]) -> list[_Reading]:
+        steps = np.arange(run[0].shape[1])
+        kept = [steps, *(np.setdiff1d(steps, block) for block in blocks(steps))]
+        return [_Reading(*(_quiet(values[:, own]) for values in run)) for own in kept]
+
+    (before, *less_before), (after, *less_after) = readings(a), readings(b)
+    changes = [change(own, after) for own in less_before], [change(before, own) for own in less_after]
+    error = np.sqrt(sum((len(own) - 1) * np.var(own) for own in changes))
+    return Estimate(change(before, after), float(STANDARD_ERRORS * error))
+
+
+def _average(parts: tuple[Floats, Floats], seen: tuple[Floats, Floats]) -> Estimate:
+    """The change in mean from each block of A to each block of B, so that a single stall decides nothing."""
+    (steps_a, steps_b), (same_a, same_b) = (
+        [np.maximum([block.mean() for block in blocks(run.sum(0))], 1) for run in runs]
+        for runs in (parts, seen)
     )
-    changes = np.array([change(first, second) for first in before for second in after])
-    error = deviation(changes) / np.sqrt(min(len(before), len(after)))
-    return Estimate(float(np.median(changes)), float(STANDARD_ERRORS * error))
+    # Means include interruptions, so here the machine's part has no limit.
+    changes = (steps_b / steps_a[:, None] / np.maximum(same_b / same_a[:, None], 1) - 1).ravel()
+    error = deviation(changes) / np.sqrt(min(len(steps_a), len(steps_b)))
+    interrupted = max(0, 1 - _quiet(seen[1]).sum() / same_b.mean()) if len(seen[1]) else 0
+    return Estimate(float(np.median(changes)), float(STANDARD_ERRORS * error + interrupted / 2))
 
 
 def _quiet(values: Floats) -> Floats:
@@ -113,6 +118,30 @@ def _quiet(values: Floats) -> Floats:
 def _spread(values: Floats) -> float:
     middle = np.median(values, -1)
     return weighted_median(deviation(values) / middle, middle)
+
+
+def _aligned(before: Series, after: Series) -> tuple[Series, Series]:
+    keys = list(dict.fromkeys([*before.keys, *after.keys]))
+    return before.of(keys), after.of(keys)
+
+
+def _parts(a: Side, b: Side, before: Series, after: Series) -> tuple[Floats, Floats]:
+    """Rows that sum to each step: its operators, what else each layer does, and the rest."""
+    steps, parts = [side.step_times(side.slowest_rank) for side in (a, b)], []
+    for step, operators, layers in zip(steps, (before, after), _aligned(_layers(a), _layers(b)), strict=True):
+        in_layers = operators.regrouped(lambda key: key[:1]).of(layers.keys).values
+        known = np.vstack([operators.values, np.maximum(layers.values - in_layers, 0)])
+        parts.append(np.vstack([known, step - known.sum(0)]))
+    # Work that runs side by side, or on a device, is no part of the step. Uneven work has no quick runs to sum.
+    overlaps = any(np.median(own[-1]) < 0 for own in parts) or _uses_device(a) or _uses_device(b)
+    if overlaps or not _alike_steps(before, after):
+        return steps[0][None], steps[1][None]
+    return parts[0], parts[1]
+
+
+def _alike_steps(*runs: Series) -> bool:
+    """Whether the operators that skip steps take little of the time."""
+    return all(run.values[_quiet(run.counts) == 0].sum() <= UNEVEN_SHARE * run.values.sum() for run in runs)
 
 
 def _witnesses(a: Side, b: Side, before: Series, after: Series, step: float) -> NDArray[np.bool_]:
@@ -135,15 +164,24 @@ def _alike(before: Series, after: Series, measure: str = "counts") -> NDArray[np
 
 
 def _runs_alike(a: Side, b: Side) -> bool:
-    """A new framework may slow every operator for real, and on a GPU the host's operators only queue work."""
-    versions = []
-    for side in (a, b):
-        if any(track.device for track in side.store.dimensions.tracks):
-            return False
-        process = side.store.dimensions.processes[side.ranks[side.slowest_rank][0].process]
-        known = process.info.get("versions")
-        versions.append({**known, "opscope": None} if isinstance(known, dict) else None)
-    return versions[0] == versions[1]
+    """Another framework version or fewer threads slow every operator for real, and on a GPU they only queue work."""
+    return not _uses_device(a) and not _uses_device(b) and _setting(a) == _setting(b)
+
+
+def _setting(side: Side) -> tuple[object, ...]:
+    info = side.store.dimensions.processes[side.ranks[side.slowest_rank][0].process].info
+    versions = info.get("versions")
+    threads = [note.get("threads") for note in info.get("notes", []) if note.get("note") == "threads"]
+    return {**versions, "opscope": None} if isinstance(versions, dict) else None, threads[-1:]
+
+
+def _uses_device(side: Side) -> bool:
+    return any(track.device for track in side.store.dimensions.tracks)
+
+
+def _layers(side: Side) -> Series:
+    events = Events("layer_calls", "layer", lambda layer: (_layer(side, layer),) if layer else None)
+    return side.per_step(side.slowest_rank, events, helpers=False)
 
 
 def _operators(side: Side) -> Series:

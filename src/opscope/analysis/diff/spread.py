@@ -1,6 +1,9 @@
 """Statistics that hold up on a shared machine, where steps have long tails and follow their neighbours."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from opscope.analysis.diff.side import Floats
 
@@ -9,7 +12,7 @@ BLOCKS = 5  # consecutive steps are alike, so a run is worth about this many ind
 STANDARD_ERRORS = 3  # a change must exceed so many of them
 
 
-def blocks(values: Floats) -> list[Floats]:
+def blocks(values: NDArray[Any]) -> list[NDArray[Any]]:
     """The steps, which are the last axis, in runs of about equal length."""
     return np.array_split(values, min(BLOCKS, values.shape[-1]), axis=-1)
 
