@@ -111,20 +111,23 @@ bool read_stat(std::string_view stat, int64_t wanted, int64_t& value) {
 
 PyObject* read_xline(PyObject*, PyObject* arguments) {
   Buffer line;
-  long long stat;
-  if (!PyArg_ParseTuple(arguments, "y*L", static_cast<Py_buffer*>(&line), &stat)) return nullptr;
-  std::vector<std::array<int64_t, 4>> rows;
+  long long stat, other_stat;
+  if (!PyArg_ParseTuple(arguments, "y*LL", static_cast<Py_buffer*>(&line), &stat, &other_stat))
+    return nullptr;
+  std::vector<std::array<int64_t, 5>> rows;
   long long id = 0, start = 0;
   PyThreadState* const state = PyEval_SaveThread();
   for (Message field(line.bytes()); field.next();) {
     if (field.number == kLineId) id = field.value;
     if (field.number == kLineStart) start = field.value;
     if (field.number != kLineEvent) continue;
-    std::array<int64_t, 4> row{};
+    std::array<int64_t, 5> row{};
     bool has_stat = false;
     for (Message part(field.bytes); part.next();) {
       if (part.number >= kEventKind && part.number <= kEventDuration) row[part.number - 1] = part.value;
-      if (part.number == kEventStat) has_stat |= read_stat(part.bytes, stat, row[3]);
+      if (part.number != kEventStat) continue;
+      has_stat |= read_stat(part.bytes, stat, row[3]);
+      read_stat(part.bytes, other_stat, row[4]);
     }
     if (has_stat) rows.push_back(row);
   }

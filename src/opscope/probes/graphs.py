@@ -20,7 +20,7 @@ _NO_END = 2**62
 
 
 class Windows(list[list[int]]):
-    """When recording was on, as starts and ends. A profiler that the program runs itself sees more than that."""
+    """When recording was on, as starts and ends. A profiler that the program runs itself sees more."""
 
     def switch(self, on: bool) -> None:
         is_on = bool(self) and self[-1][1] == _NO_END

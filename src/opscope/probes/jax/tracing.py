@@ -11,8 +11,9 @@ from jax._src.lib import _profiler as xla_profiler
 from opscope import _native
 from opscope.probes.graphs import Windows, is_restart_due, leak
 from opscope.probes.guard import guarded
+from opscope.probes.jax.lines import THREAD_STAT
 from opscope.probes.jax.traffic import Traffic
-from opscope.probes.jax.xspace import THREAD_STAT, Reader
+from opscope.probes.jax.xspace import Reader
 from opscope.recorder import notes
 
 _FLUSH_PATIENCE_SECONDS = 120
@@ -40,7 +41,7 @@ class Tracing:
 
     @guarded("JAX's operators")
     def join(self, thread: int) -> None:
-        """Called before a thread's first call. The profiler starts only now, so as not to start JAX itself."""
+        """Called before a thread's first call. The profiler starts only now, when JAX starts too."""
         with self._starting:
             self.marked.add(thread)
             if self._ours is None and self._theirs is None:
@@ -67,7 +68,7 @@ class Tracing:
     def flush(self) -> None:
         if self._ours:
             self._stop(_FLUSH_PATIENCE_SECONDS, insist=True)
-        elif self._theirs and self.marked:
+        else:  # calls from before a window must not finish inside it
             with self.traffic.held(_FLUSH_PATIENCE_SECONDS):
                 pass
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax._src import xla_bridge
 from jax._src.array import ArrayImpl
 
 from opscope.probes.graphs import wait_until
@@ -19,6 +20,10 @@ class Traffic:
         self._is_held = False
         self._gate = threading.RLock()
         self._pruning = threading.Lock()
+
+    def expect_earlier_calls(self) -> None:
+        if xla_bridge.backends_are_initialized():  # asking would start them
+            self._unfinished.extend(array for array in jax.live_arrays() if not _is_ready(array))
 
     def enter(self, thread: int) -> None:
         self.callers.add(thread)

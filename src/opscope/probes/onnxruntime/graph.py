@@ -62,7 +62,7 @@ class Graph:
         return None
 
     def _nearest(self, last: Node, op_type: str) -> Node:
-        """A convolution that absorbed later operators is named after the last, which did little of the work."""
+        """A convolution that absorbed later operators is named after the last, which did little work."""
         waiting = deque([last] if op_type == "Conv" else [])
         for _ in range(_FARTHEST_ABSORBED):
             if not waiting:

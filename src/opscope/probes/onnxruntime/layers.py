@@ -64,7 +64,7 @@ class Layers:
         return next((weight.rpartition(".")[0] for weight in weights), None)
 
     def _first_call(self, path: str) -> str:
-        """The TorchScript exporter names the second call of `relu` `relu_1`, as a real module may be named."""
+        """The TorchScript exporter names the second call of `relu` `relu_1`, as a module may be named."""
         if path in self._owners or not path:
             return path
         outer, _, last = path.rpartition(".")

@@ -8,6 +8,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import onnxruntime
@@ -17,7 +18,7 @@ from opscope import _native
 from opscope.capture.format import Feature
 from opscope.kinds import Phase
 from opscope.probes.base import Probe, Wanted
-from opscope.probes.graphs import Windows, begin_compiling, end_compiling, own_work
+from opscope.probes.graphs import Windows, begin_compiling, end_compiling
 from opscope.probes.guard import guarded
 from opscope.probes.numbered import Numbered
 from opscope.probes.onnxruntime.profiler import (
@@ -28,7 +29,7 @@ from opscope.probes.onnxruntime.profiler import (
     scratch_folder,
 )
 from opscope.probes.onnxruntime.recipe import Recipe, lending
-from opscope.probes.onnxruntime.session import Session
+from opscope.probes.onnxruntime.session import Session, Unpatched
 from opscope.recorder import notes
 
 _ENGINE = "ONNX Runtime"
@@ -41,11 +42,11 @@ class SessionProbe(Probe):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sessions: dict[int, Session | None] = {}  # by the id of the engine
+        self._sessions: dict[int, Session] = {}  # by the id of the engine
         self._names = Numbered()
         self._windows = Windows()
         self._on = self._split = False
-        self._end_profiling = core.InferenceSession.end_profiling
+        self._unpatched = Unpatched(core.InferenceSession.run, core.InferenceSession.end_profiling)
         for name in _RUN_METHODS:
             if method := getattr(core.InferenceSession, name, None):
                 self.patch(core.InferenceSession, name, self._redirected(name, method))
@@ -65,7 +66,7 @@ class SessionProbe(Probe):
         if self._on:
             notes.note("buffering", engine=_ENGINE)
             for session in self._known():
-                if session.has_run and not session.is_dropped:
+                if session.has_run and session.is_verified and not session.is_dropped:
                     session.prepare(self._split)  # now, so that the window's first step does not pay for it
 
     def flush(self) -> None:
@@ -89,7 +90,7 @@ class SessionProbe(Probe):
             session.close()
 
     def _known(self) -> list[Session]:
-        return [session for session in list(self._sessions.values()) if session]
+        return list(self._sessions.values())
 
     def _release_dropped(self) -> None:
         for session in self._known():
@@ -151,14 +152,17 @@ class SessionProbe(Probe):
             session.current = Profiler(session.engine, open_profile(folder), is_split=False)
 
     @guarded("an ONNX Runtime session")
-    def _adopt_earlier(self, engine: Any, owner: Any) -> None:
-        with lending:
-            if id(engine) not in self._sessions and getattr(owner, "_sess", None) is engine:
-                self._sessions[id(engine)] = None  # stays so if this fails
-                self._track(owner, None)
+    def _adopt_earlier(self, engine: Any, caller: FrameType | None) -> None:
+        """Only the Python session knows the model. It is the `self` of the caller, or of the caller's."""
+        for frame in filter(None, (caller, caller and caller.f_back)):
+            owner = _native.frame_variables(frame).get("self")
+            with lending:
+                is_owner = isinstance(owner, onnxruntime.InferenceSession) and owner._sess is engine
+                if is_owner and id(engine) not in self._sessions:
+                    self._track(owner, None)
 
     def _track(self, owner: Any, arguments: tuple[Any, Any, Any] | None) -> Session:
-        session = Session(owner, Recipe(owner, arguments), self._names, self._windows, self._end_profiling)
+        session = Session(owner, Recipe(owner, arguments), self._names, self._windows, self._unpatched)
         self._sessions[id(session.engine)] = session
         return session
 
@@ -166,24 +170,13 @@ class SessionProbe(Probe):
         def run(engine: Any, *args: Any, **kwargs: Any) -> Any:
             session = self._sessions.get(id(engine))
             if session is None:
-                owner = _native.frame_variables(sys._getframe(1))
-                if name == "run_with_ort_values":  # called from a function inside the method
-                    owner = _native.frame_variables(sys._getframe(1).f_back or sys._getframe(1))
-                _native.aside(lambda: self._adopt_earlier(engine, owner.get("self")))
+                caller = sys._getframe().f_back
+                _native.aside(lambda: self._adopt_earlier(engine, caller))
                 if (session := self._sessions.get(id(engine))) is None:
                     return method(engine, *args, **kwargs)
             session.has_run = True
-            if self._on and name == "run" and not session.is_verified and not session.profiled_by_program:
-                with own_work("check of a session's copy"):
-                    result = method(engine, *args, **kwargs)
-                session.prepare(self._split)
-                _native.begin_phase(Phase.FORWARD, session.phase_name, False, True)
-                try:
-                    session.verify(lambda copy: method(copy, *args, **kwargs), result, self._split)
-                finally:
-                    _native.end_phase()
-                return result
-            profiler = session.enter(self._split) if self._on else None
+            feed = args[1] if name == "run" and len(args) > 1 else None
+            profiler = session.enter(self._split, feed) if self._on else None
             _native.begin_phase(Phase.FORWARD, session.phase_name, False, True)
             start = _native.now()
             try:
@@ -206,7 +199,7 @@ class SessionProbe(Probe):
             session = self._sessions.get(id(engine))
             if session and not session.profiled_by_program:
                 return ""  # as the engine answers when the program has not asked for a profile
-            path: str = self._end_profiling(engine)
+            path = self._unpatched.end_profiling(engine)
             if session:
                 read = guarded("the program's own ONNX Runtime profile")(session.read_programs_profile)
                 _native.aside(lambda: read(path))

@@ -20,16 +20,21 @@ from opscope.tables.nesting import Array
 _RUN = ("Session", "model_run")
 
 
-def hand_over(file: BinaryIO, began: int, model: str, layers: Layers, runs: int, windows: Windows) -> int:
+def hand_over(
+    file: BinaryIO, began: int, model: str, layers: Layers, windows: Windows, runs: int, skipped_runs: int
+) -> int:
     """`began` is the profiler's start on the system's clock. Gives the number of events in the file."""
     found = Events(Scan(TextStream(Path(model), file)), DIALECT.args)
     label, thread, args, dur = (found.spans[column] for column in ("label", "thread", "args", "dur"))
     start = found.spans["start"] + began + replay.wall_clock_offset()
     is_node = found.labelled(lambda category, name: category == "Node" and name.endswith(NODE_SUFFIX))[label]
     is_run = found.labelled(lambda *both: both == _RUN)[label]
-    _state_shortfall(found, model, runs, int(is_run.sum()))
+    _state_shortfall(found, model, runs, int(is_run.sum()) - skipped_runs)
 
-    rows = np.flatnonzero((is_node | is_run) & replay.within(windows, start))
+    wanted = (is_node | is_run) & replay.within(windows, start)
+    for last in np.flatnonzero(is_run)[:skipped_runs]:  # a run is written after its nodes
+        wanted[: last + 1] = False
+    rows = np.flatnonzero(wanted)
     label, args, start, dur, is_node = label[rows], args[rows], start[rows], dur[rows], is_node[rows]
     tracks = np.array([events.define_track(int(tid)) if tid.isdigit() else 0 for _, tid in found.threads])
     track = tracks[thread[rows]]

@@ -21,6 +21,7 @@ class Profiler:
         self.file = file
         self.is_split = is_split
         self.runs = 0
+        self.skipped_runs = 0  # our own, which come first
         self.first_run = _native.now()
         self.running: list[None] = []
         self.callbacks: list[
@@ -48,7 +49,7 @@ class Profiler:
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[str]:
-    folder = tempfile.mkdtemp(prefix="opscope-")
+    folder = tempfile.mkdtemp(prefix="opscope-profile-")
     try:
         yield folder
     finally:

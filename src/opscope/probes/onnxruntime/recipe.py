@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state as core
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
+from opscope.capture.format import start_ticks
 from opscope.probes.onnxruntime.graph import Graph
 from opscope.probes.onnxruntime.profiler import (
     Profiler,
@@ -55,6 +57,15 @@ class Recipe:
 
     def can_copy(self) -> bool:
         return bool(self._model()) and not self.graph.draws_random_numbers
+
+    def predates_process(self) -> bool:
+        """If so, the model is surely the one that the session loaded."""
+        if self.path is None:
+            return True
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (start_ticks(os.getpid()) or 0) / os.sysconf(
+            "SC_CLK_TCK"
+        )
+        return os.stat(self.path).st_ctime < time.time() - age
 
     def copy(self, original: Any, split: bool) -> Profiler:
         if self.graph.draws_random_numbers:

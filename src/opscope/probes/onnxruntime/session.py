@@ -4,13 +4,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, BinaryIO, NamedTuple
 
 from opscope import _native
 from opscope.probes.graphs import Windows, is_restart_due, leak, own_work, wait_until
+from opscope.probes.guard import guarded
 from opscope.probes.numbered import Numbered
+from opscope.probes.onnxruntime.checking import agree, trial
 from opscope.probes.onnxruntime.layers import Layers
 from opscope.probes.onnxruntime.profile import hand_over
 from opscope.probes.onnxruntime.profiler import Profiler, is_profiling
@@ -21,15 +21,17 @@ from opscope.recorder import events, notes
 _MANY_EVENTS, _MOST_EVENTS = 20_000, 400_000
 _PATIENCE_SECONDS = 10
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
-_SPLIT_TOLERANCE = 1e-2
+
+
+class Unpatched(NamedTuple):
+    run: Callable[..., Any]
+    end_profiling: Callable[[Any], str]
 
 
 class Session:
     """The program's own `engine` is never replaced. While recording, its runs go to a profiler's engine."""
 
-    def __init__(
-        self, owner: Any, recipe: Recipe, names: Numbered, windows: Windows, end: Callable[[Any], str]
-    ):
+    def __init__(self, owner: Any, recipe: Recipe, names: Numbered, windows: Windows, unpatched: Unpatched):
         self.engine = owner._sess
         self.is_verified = False  # that the file still holds the model which the session loaded
         self.creation_cost = 0
@@ -38,7 +40,7 @@ class Session:
         self.current: Profiler | None = None
         self.has_run = False
         self._owner = weakref.ref(owner)
-        self._recipe, self._windows, self._end_profiling = recipe, windows, end
+        self._recipe, self._windows, self._unpatched = recipe, windows, unpatched
         self._layers = Layers(recipe.graph)
         self.name = names.name(owner, self._layers.model_type or Path(recipe.path or "model").stem)
         self.phase_name = events.define_name("model", self.name)
@@ -52,16 +54,16 @@ class Session:
         """By the program, or by `set_providers`, which makes a new engine."""
         return getattr(self._owner(), "_sess", None) is not self.engine
 
-    def enter(self, split: bool) -> Profiler | None:
+    def enter(self, split: bool, feed: dict[str, Any] | None) -> Profiler | None:
         """The profiler for a run, if one can be had. The caller takes an item off its `running`."""
-        while profiler := self.current or self.prepare(split):
+        while profiler := self.current or self.prepare(split, feed):
             profiler.running.append(None)
             if profiler is self.current:
                 return profiler
             profiler.running.pop()
         if self.profiled_by_program:
             self.unread_runs += 1
-        else:
+        elif self._obstacle:
             notes.warn(
                 f"some runs of {self.name} are recorded without their nodes. ONNX Runtime can profile only a "
                 f"new session, and this one cannot be copied, since {self._obstacle}.",
@@ -69,32 +71,13 @@ class Session:
             )
         return None
 
-    def prepare(self, split: bool) -> Profiler | None:
+    def prepare(self, split: bool, feed: dict[str, Any] | None = None) -> Profiler | None:
         with self._lock:
             if self.profiled_by_program and split:
                 notes.warn(f"{self.name} stays fused, since the program profiles that session itself.")
             if self.current is None and not self._obstacle and not self.profiled_by_program:
-                _native.aside(lambda: self._copy(split))
+                _native.aside(lambda: self._copy(split, feed))
             return self.current
-
-    def verify(self, run: Callable[[Any], Any], expected: Any, split: bool) -> None:
-        """Repeats a run of a session whose making was not seen, which records it if the results agree."""
-        self.is_verified = True
-        with self._lock:
-            if (profiler := self.prepare(split)) is None:
-                self.enter(split)
-                return
-            try:
-                start = _native.now()
-                agree = _agree(run(profiler.engine), expected, _SPLIT_TOLERANCE if split else 0)
-                _native.cover_spans(_native.now() - start)
-            except Exception:
-                agree = False
-            if agree:
-                profiler.count_run()
-                return
-            self.current, self._obstacle = None, "a copy made from its file gave other results"
-            self.enter(split)
 
     def tend(self) -> None:
         if (profiler := self.current) and profiler.runs:
@@ -127,10 +110,10 @@ class Session:
                     continue
                 self._ending.remove(profiler)
                 began = profiler.engine.get_profiling_start_time_ns
-                self._end_profiling(profiler.engine)
+                self._unpatched.end_profiling(profiler.engine)
                 with profiler.file as file:
                     if profiler.runs:
-                        count = hand_over(file, began, self.name, self._layers, profiler.runs, self._windows)
+                        count = self._hand_over(file, began, profiler.runs, profiler.skipped_runs)
                         self._events_per_run = count // profiler.runs + 1
 
     def read_programs_profile(self, path: str) -> None:
@@ -139,14 +122,14 @@ class Session:
         if runs:
             with open(path, "rb") as file:
                 began = self.engine.get_profiling_start_time_ns
-                hand_over(file, began, self.name, self._layers, runs, self._windows)
+                self._hand_over(file, began, runs)
 
     def close(self) -> None:
         self.stop()
         self.collect(0)
         # The engine would now write the program's profile itself, and the program can no longer ask for it.
         if self.unread_runs and (self.is_dropped or not threading.main_thread().is_alive()):
-            self.read_programs_profile(self._end_profiling(self.engine))
+            self.read_programs_profile(self._unpatched.end_profiling(self.engine))
         if self.unread_runs:
             notes.warn(
                 f"the nodes of {self.name} are only in the program's own ONNX Runtime profile. To have them "
@@ -163,34 +146,41 @@ class Session:
         for profiler in self._ending:
             profiler.leave_to_parent()
             if profiler.engine is self.engine:
-                self._end_profiling(self.engine)
+                self._unpatched.end_profiling(self.engine)
             else:
                 leak(profiler.engine)
         self._ending = []
 
-    def _copy(self, split: bool) -> None:
-        start = _native.now()
-        try:
-            with own_work("profiled copy of a session"):
-                self.current = self._recipe.copy(self.engine, split)
-        except CannotCopyError as obstacle:
-            self._obstacle = str(obstacle)
-        self.creation_cost = _native.now() - start
+    def _hand_over(self, file: BinaryIO, began: int, runs: int, skipped_runs: int = 0) -> int:
+        return hand_over(file, began, self.name, self._layers, self._windows, runs, skipped_runs)
+
+    @guarded("the nodes of an ONNX Runtime session")
+    def _copy(self, split: bool, feed: dict[str, Any] | None) -> None:
+        with own_work("profiled copy of a session"):
+            start = _native.now()
+            try:
+                copy = self._recipe.copy(self.engine, split)
+                self.creation_cost = _native.now() - start
+                if self.is_verified or self._verify(copy, feed):
+                    self.current = copy
+            except CannotCopyError as obstacle:
+                self._obstacle = str(obstacle)
+
+    def _verify(self, copy: Profiler, feed: dict[str, Any] | None) -> bool:
+        run = self._unpatched.run
+        expected = trial(run, self.engine, feed)
+        if expected is None and feed is not None:
+            return False  # the program's own run is about to fail
+        if expected is None and not self._recipe.predates_process():
+            raise CannotCopyError(
+                "its file may have changed, and it takes no made-up input to check that with"
+            )
+        if expected is not None and not agree(trial(run, copy.engine, feed), expected, copy.is_split):
+            raise CannotCopyError("a copy made from its file gave other results")
+        copy.skipped_runs = int(expected is not None)
+        self.is_verified = True
+        return True
 
     def _is_cheap_to_copy(self) -> bool:
         """A copy made only to flush is not worth a device's memory, or the loss of all later nodes."""
         return self._recipe.can_copy() and _CPU_PROVIDERS.issuperset(self.engine.get_providers())
-
-
-def _agree(found: Any, expected: Any, tolerance: float) -> bool:
-    if isinstance(expected, list):
-        pairs = zip(found, expected, strict=True)
-        return all(_agree(one, other, tolerance) for one, other in pairs)
-    if not isinstance(expected, np.ndarray):
-        return True  # a map or a sparse tensor
-    if not tolerance:
-        return bool(np.array_equal(found, expected, equal_nan=expected.dtype.kind in "fc"))
-    if expected.dtype.kind != "f":
-        return bool(found.shape == expected.shape)  # rounding may tip an argmax
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return bool(np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True))

@@ -1,0 +1,128 @@
+"""The program's sessions behave as they would without us, and what cannot be recorded is said."""
+
+import gc
+import json
+import weakref
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx_models import FEED, chain, dense, noise
+from onnxruntime import InferenceSession
+from onnxruntime.capi import _pybind_state as core
+from recorded import counts
+
+import opscope
+
+
+def losses(capture):
+    store = opscope.load(capture).store
+    assert not store.complete
+    return " ".join(store.warnings)
+
+
+@pytest.mark.parametrize("fusion", ["keep", "split"])
+def test_the_programs_options_hold_and_stay_as_they_were(capture, tmp_path, fusion):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    before = {name: getattr(options, name) for name in dir(options) if not callable(getattr(options, name))}
+    with opscope.profile(capture, fusion=fusion) as recording:
+        session = InferenceSession(dense(), options)
+        saved = Path(options.optimized_model_filepath).read_bytes()
+        for _ in range(2):
+            session.run(None, FEED)
+            recording.stats()
+        assert not session.get_session_options().enable_profiling
+        assert session.end_profiling() == ""
+    assert before == {name: getattr(options, name) for name in before}
+    assert Path(options.optimized_model_filepath).read_bytes() == saved
+    assert counts(capture)["/act/Relu"] == 2  # which a higher level would fuse
+
+
+def test_nothing_stays_patched_or_alive(capture):
+    before = dict(vars(core.InferenceSession)), dict(vars(InferenceSession))
+    with opscope.profile(capture):
+        session = InferenceSession(chain(1))
+        session.run(None, FEED)
+        engine = weakref.ref(session._sess)
+        del session
+        InferenceSession(chain(1)).run(None, FEED)
+        assert engine() is None
+    gc.collect()
+    assert before == (dict(vars(core.InferenceSession)), dict(vars(InferenceSession)))
+    assert counts(capture)["sin0"] == 2
+
+
+def test_errors_reach_the_program(capture):
+    with opscope.profile(capture):
+        with pytest.raises(core.NoSuchFile):
+            InferenceSession("missing.onnx")
+        session = InferenceSession(chain(1))
+        with pytest.raises(core.InvalidArgument):
+            session.run(None, {"x": np.zeros(3)})
+        session.run(None, FEED)
+        session.set_providers(["CPUExecutionProvider"])
+        session.run(None, FEED)
+    assert counts(capture)["sin0"] == 2
+    assert opscope.load(capture).store.complete
+
+
+def test_a_program_that_profiles_itself_keeps_its_file(capture, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "theirs")
+    session = InferenceSession(chain(1), options)
+    session.run(None, FEED)
+    with opscope.profile(capture):
+        for _ in range(3):
+            session.run(None, FEED)
+        theirs = json.loads(Path(session.end_profiling()).read_text())
+        session.run(None, FEED)
+    assert [event["name"] for event in theirs].count("sin0_kernel_time") == 4
+    assert counts(capture)["sin0"] == 4
+
+    session = InferenceSession(chain(1), options)
+    with opscope.profile(capture.with_stem("unended")):
+        session.run(None, FEED)
+    assert "only in the program's own" in losses(capture.with_stem("unended"))
+    assert "sin0_kernel_time" in Path(session.end_profiling()).read_text()
+
+
+def test_a_file_that_is_deleted_after_loading(capture, tmp_path):
+    (path := tmp_path / "net.onnx").write_bytes(chain(1))
+    with opscope.profile(capture) as recording:
+        session = InferenceSession(path)
+        path.unlink()
+        for _ in range(3):
+            session.run(None, FEED)
+            recording.stats()
+    assert counts(capture)["sin0"] == counts(capture)["net"] == 3
+
+
+@pytest.mark.parametrize("fusion", ["keep", "split"])
+def test_a_file_that_now_holds_other_weights_is_never_used(capture, tmp_path, fusion):
+    (path := tmp_path / "net.onnx").write_bytes(dense(seed=0))
+    session = InferenceSession(path)
+    expected = session.run(None, FEED)[0]
+    path.write_bytes(dense(seed=1))
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", FEED["x"])
+    binding.bind_output("y")
+    with opscope.profile(capture, fusion=fusion):
+        session.run_with_iobinding(binding)
+        assert np.array_equal(binding.copy_outputs_to_cpu()[0], expected)
+        assert all(np.array_equal(session.run(None, FEED)[0], expected) for _ in range(2))
+    assert "gave other results" in losses(capture)
+
+
+def test_random_numbers_go_on_as_they_would(capture):
+    plain = InferenceSession(noise())
+    with opscope.profile(capture) as recording:
+        session = InferenceSession(noise())
+        results = [session.run(None, FEED)[0]]
+        recording.stats()
+        results.append(session.run(None, FEED)[0])
+    assert all(np.array_equal(result, plain.run(None, FEED)[0]) for result in results)
+    assert counts(capture)["noise"] == 1
+    assert "other random numbers" in losses(capture)

@@ -1,0 +1,61 @@
+"""Under `opscope run`: flushing, kills and forks."""
+
+import signal
+
+from onnx_models import chain
+from recorded import counts, record, spans_by_process
+
+import opscope
+
+PRELUDE = """
+import os, sys, time
+import numpy as np
+from onnxruntime import InferenceSession, SessionOptions
+options = SessionOptions()
+options.intra_op_num_threads = 1
+session = InferenceSession("chain.onnx", options)
+def run(times):
+    for _ in range(times):
+        session.run(None, {"x": np.zeros((4, 16), np.float32)})
+"""
+
+
+def run_program(folder, nodes, source, **options):
+    (folder / "chain.onnx").write_bytes(chain(nodes))
+    (scratch := folder / "scratch").mkdir()
+    done = record(folder, PRELUDE + source, env={"TMPDIR": str(scratch)}, **options)
+    assert not list(scratch.iterdir())
+    assert not list(folder.glob("*.json"))
+    return done
+
+
+def test_a_long_run_is_flushed_as_it_goes_and_a_kill_says_what_it_lost(tmp_path):
+    source = """
+import opscope
+run(600)
+while not any(row["name"] == "sin0" and row["count"] == 600 for row in opscope.load("out.opscope").stats()):
+    time.sleep(0.5)
+run(1)
+os.kill(os.getpid(), 9)
+"""
+    done = run_program(tmp_path, 100, source, check=False)
+    assert done.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
+    found = counts(done.capture)
+    assert {found[f"sin{number}"] for number in range(100)} <= {600, 601}
+    assert "latest operators from ONNX Runtime" in " ".join(opscope.load(done.capture).store.warnings)
+
+
+def test_a_forked_child_records_only_its_own_runs(tmp_path):
+    source = """
+run(5)
+for times in (3, 0):
+    if os.fork() == 0:
+        run(times)
+        sys.exit()
+    assert os.wait()[1] == 0
+run(2)
+"""
+    done = run_program(tmp_path, 1, source)
+    assert done.stderr == ""
+    assert sorted(spans["sin0"] for spans in spans_by_process(done.capture).values()) == [0, 3, 7]
+    assert opscope.load(done.capture).store.complete
