@@ -73,7 +73,7 @@ def set_config(**kwargs: Any) -> None:
 
 
 def set_state(state: str = "stop", profile_process: str = "worker") -> None:
-    """Start recording ("run", which also lifts a pause) or end it ("stop"), once queued operators are done."""
+    """Start recording ("run", which also lifts a pause) or "stop", once queued operators are done."""
     _check("state", state, ("run", "stop"), KeyError)
     if _is_server(profile_process):
         servers.send("MXSetProcessProfilerState", state == "run")

@@ -108,6 +108,23 @@ def read_object(path: str | os.PathLike[str]) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+def read_notes(folder: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    try:
+        with open(os.path.join(folder, NOTES_FILE), "rb") as file:
+            lines = file.read().splitlines()
+    except OSError:
+        return []
+    notes = []
+    for line in lines:
+        try:
+            note = json.loads(line)
+        except (ValueError, RecursionError):
+            continue  # cut by a kill
+        if isinstance(note, dict):
+            notes.append(note)
+    return notes
+
+
 def start_ticks(pid: int) -> int | None:
     """When a running process began, which tells it from a later one with its id."""
     try:

@@ -1,30 +1,13 @@
 """Who a recorded process was, from the JSON files in its folder."""
 
-import json
 from pathlib import Path
 from typing import Any, TypeVar
 
-from opscope.capture.format import NOTES_FILE, PROCESS_FILE, is_running, read_object
+from opscope.capture.format import PROCESS_FILE, is_running, read_notes, read_object
 from opscope.tables.dimensions import Process
 
 _LONGEST_ANCESTRY = 64
 _Value = TypeVar("_Value")
-
-
-def read_notes(folder: Path) -> list[dict[str, Any]]:
-    try:
-        lines = (folder / NOTES_FILE).read_bytes().splitlines()
-    except OSError:
-        return []
-    notes = []
-    for line in lines:
-        try:
-            note = json.loads(line)
-        except (ValueError, RecursionError):
-            continue  # cut by a kill
-        if isinstance(note, dict):
-            notes.append(note)
-    return notes
 
 
 def describe_process(folder: Path, state: dict[str, Any]) -> Process:

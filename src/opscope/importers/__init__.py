@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from opscope.errors import OpscopeError
-from opscope.importers import chrome, kineto, mxnet, onnxruntime, viztracer, xprof
+from opscope.importers import chrome, kineto, mxnet, onnxruntime, profiler_file, viztracer, xprof
 from opscope.importers.dialect import Dialect
 from opscope.importers.events import Events
 from opscope.importers.opscope_export import is_export, read_export
@@ -15,7 +15,7 @@ from opscope.tables.part import Part
 __all__ = ["NoEventsLeftError", "NotATraceError", "read_trace"]
 
 # The first that recognises a file reads it.
-_DIALECTS: list[Dialect] = [m.DIALECT for m in (kineto, viztracer, onnxruntime, mxnet, xprof, chrome)]
+_DIALECTS: list[Dialect] = [m.DIALECT for m in (profiler_file, kineto, viztracer, onnxruntime, mxnet, xprof, chrome)]
 _WANTED_ARGS = {key: slot for dialect in _DIALECTS for key, slot in dialect.args.items()}
 
 

@@ -16,6 +16,7 @@ from opscope.mxapi.trace_file import TraceFile, writable_path
 from opscope.probes.mxnet import redirect
 from opscope.record import process
 from opscope.record.options import Options
+from opscope.recorder import notes
 
 
 class Controller:
@@ -79,7 +80,9 @@ class Controller:
         if isinstance(self._recording, OwnRecording):
             self._recording.inherited = self._left_behind
         if finished:
-            self._finish(write=True)
+            self._running = self._has_run = False
+            self._left_behind = None
+            self._close(write=True)
         elif self._recording is not None:
             self._gather()
             self._recording.write()
@@ -98,10 +101,9 @@ class Controller:
     def at_exit(self) -> None:
         with self.lock:
             self._has_exited = True
-            try:
-                self._finish(write=self._has_run)
-            except OpscopeError as error:
-                notice(str(error))
+            write, self._running, self._has_run = self._has_run, False, False
+            self._left_behind = None
+            self._close_quietly(write)
 
     def after_fork_in_child(self) -> None:
         self.lock = threading.RLock()
@@ -109,7 +111,7 @@ class Controller:
         self._files, self._left_behind = {}, None
         self._statistics.clear()
         self._recording = None
-        if self._path:
+        if self._path and self._has_run:
             self._join_parent(self._path)
         if self._recording is None:
             self._running = self._has_run = False
@@ -121,7 +123,7 @@ class Controller:
 
     def _apply(self) -> None:
         if self._recording is not None and not self._recording.is_sound:
-            self._close(write=False)
+            self._close_quietly(write=self._has_run and self._recording.exists)
         if self._recording is None:
             self._open()
         assert self._recording is not None
@@ -130,6 +132,8 @@ class Controller:
         # In this order, what an engine hands over at the switch counts as what it was when it happened.
         self._recording.switch(bool(self._features), self._options())
         self._statistics.count(self._features)
+        if self._options().fusion == "split":
+            notes.describe_process(fusion="split")  # which holds for any recording around this one too
 
     def _options(self) -> Options:
         return Options(self.config.features, fusion="keep" if self._has_stopped else self.config.fusion)
@@ -183,15 +187,13 @@ class Controller:
                 self._left_behind = recording.file
         write = self._has_run
         self._has_run &= self._left_behind is None
+        self._close_quietly(write, goes_on=self._running)
+
+    def _close_quietly(self, write: bool, goes_on: bool = False) -> None:
         try:
-            self._close(write, goes_on=self._running)
+            self._close(write, goes_on)
         except OpscopeError as error:
             notice(str(error))
-
-    def _finish(self, write: bool) -> None:
-        self._running = self._has_run = False
-        self._left_behind = None
-        self._close(write)
 
     def _close(self, write: bool, goes_on: bool = False) -> None:
         if self._recording is None:

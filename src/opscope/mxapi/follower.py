@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from opscope import _native
 from opscope.capture.format import (
     DEFINITIONS_FILE,
-    NOTES_FILE,
     PROCESS_FILE,
     Defined,
     Definition,
     Table,
     is_running,
     parse_definitions,
+    read_notes,
     read_object,
 )
 
@@ -35,11 +35,17 @@ class Follower:
         self._paired = paired
         self._processes: dict[str, _Process] = {}
         self._finished: set[str] = set()
+        self.warnings: dict[str, bool] = {}  # each with whether events were lost
+
+    def unread(self, folder: str) -> int:
+        """The bytes of one process's events that are still to come."""
+        process = self._processes.get(folder)
+        return _size(folder) - (process.events_read if process else 0)
 
     def news(self, features: int, last: bool) -> Iterator[bytes]:
         """A piece counts as read once it is given. `features` are all that the capture has asked for.
 
-        Events wait in a ring for up to 0.1 s. Those are read from a process that is gone, and by the `last` call.
+        Events wait in a ring for up to 0.1 s. They are read once its process is gone, or at the `last`.
         """
         with os.scandir(self._capture) as entries:
             folders = sorted(entry.path for entry in entries if entry.is_dir())
@@ -53,6 +59,7 @@ class Follower:
             process = self._processes[folder]
             is_over = last or not is_running(process.facts)
             yield from process.news(features if is_over else None)
+            self.warnings |= process.warnings
             if is_over:
                 self._finished.add(folder)
                 del self._processes[folder]
@@ -61,9 +68,10 @@ class Follower:
 class _Process:
     def __init__(self, folder: str, facts: dict[str, object], paired: bool) -> None:
         self.facts = facts
+        self.warnings: dict[str, bool] = {}
         self._folder = folder
         self._paired = paired
-        self._events_read = self._definitions_read = 0
+        self.events_read = self._definitions_read = 0
         self._positions: dict[int, int] = {}  # how far each ring's events have been read
         # By definition number: the members that it adds to an event, and a name as a JSON string.
         self._members, self._names = [b""], [b""]
@@ -74,20 +82,20 @@ class _Process:
     def news(self, ring_features: int | None) -> Iterator[bytes]:
         # Rings first: an event that is drained meanwhile is then seen twice, and its position tells.
         rings = {} if ring_features is None else self._read_rings()
-        end = self._size(_EVENTS_FILE)
-        if end == self._events_read and not rings:
+        end = _size(self._folder)
+        self._read_notes()
+        if end == self.events_read and not rings:
             return
         self._read_definitions()
-        self._read_label()
         size = _PIECE
-        while self._events_read < end:
-            data = self._read(_EVENTS_FILE, self._events_read, min(size, end - self._events_read))
+        while self.events_read < end:
+            data = self._read(_EVENTS_FILE, self.events_read, min(size, end - self.events_read))
             tables, positions, used, _, _ = _native.decode(data, False, {})
             if not used:
                 if len(data) < size:
                     break  # half a chunk, which is still being written
                 size *= 2
-            self._events_read += used
+            self.events_read += used
             self._positions.update(positions)
             yield self._text(tables)
         for number, (drained, written, slots) in rings.items():
@@ -134,11 +142,13 @@ class _Process:
                 self._python_named.add(thread)
         return "", ""
 
-    def _read_label(self) -> None:
+    def _read_notes(self) -> None:
         label = self.facts.get("label")
-        for line in self._read(NOTES_FILE).split(b"\n")[:-1]:
-            if b'"label"' in line and line.endswith(b"}"):
-                label = json.loads(line).get("label", label)
+        for note in read_notes(self._folder):
+            if note.get("note") == "process":
+                label = note.get("label", label)
+            elif note.get("note") == "warning":
+                self.warnings[str(note.get("text"))] = bool(note.get("lost"))
         if label != self._label:
             self._label = label
             self._say("process_name", 0, label)
@@ -160,12 +170,6 @@ class _Process:
                     rings[int(number)] = drained, written, data[len(head) :]
         return rings
 
-    def _size(self, name: str) -> int:
-        try:
-            return os.path.getsize(os.path.join(self._folder, name))
-        except FileNotFoundError:
-            return 0
-
     def _read(self, name: str, start: int = 0, size: int = -1) -> bytes:
         try:
             with open(os.path.join(self._folder, name), "rb") as file:
@@ -173,6 +177,13 @@ class _Process:
                 return file.read(size)
         except FileNotFoundError:
             return b""
+
+
+def _size(folder: str) -> int:
+    try:
+        return os.path.getsize(os.path.join(folder, _EVENTS_FILE))
+    except FileNotFoundError:
+        return 0
 
 
 def _ring_columns(slots: bytes, positions: range, features: int) -> dict[int, bytes]:

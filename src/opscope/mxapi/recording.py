@@ -4,6 +4,7 @@ The capture lies beside the file, where a killed program leaves it. It goes once
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import shutil
@@ -26,6 +27,8 @@ from opscope.record.session import Session
 
 _KEEP_WITHOUT_FILE = 16 * 10**6  # statistics cover the whole run whatever is kept
 _LONGEST_CHORE = 0.2  # seconds; a fork waits for it
+# What `dumps()` writes before it returns: some 10,000 events.
+_LONGEST_WAIT, _QUICK_EVENT_BYTES, _QUICK_COPY_BYTES = 0.05, 100_000, 2 << 20
 
 
 def capture_prefix(path: str) -> str:
@@ -42,8 +45,12 @@ class Recording:
 
     @property
     def is_sound(self) -> bool:
-        capture_file = os.path.join(self.session.capture, CAPTURE_FILE)
-        return process.is_open(self.session) and os.path.exists(capture_file)
+        return process.is_open(self.session) and self.exists
+
+    @property
+    def exists(self) -> bool:
+        """The program may have removed the folder that it was in."""
+        return os.path.exists(os.path.join(self.session.capture, CAPTURE_FILE))
 
     def switch(self, on: bool, options: Options) -> None:
         process.switch(self.session, on, options._replace(keep=self.session.options.keep))
@@ -97,13 +104,18 @@ class OwnRecording(Recording):
 
     def write_soon(self) -> None:
         """Now if that is quick, and otherwise in the background."""
-        if self._is_behind or not self._lock.acquire(blocking=False):
-            self._is_behind = True
-            return
-        try:
-            self._write_quietly(seconds=0.002)
-        finally:
-            self._lock.release()
+        if not self._is_behind and self._is_quick() and self._lock.acquire(blocking=False):
+            try:
+                self._write_quietly(_LONGEST_WAIT)
+            finally:
+                self._lock.release()
+        else:
+            self._is_behind = self.file is not None
+
+    def _is_quick(self) -> bool:
+        follower = self._follower or Follower(self.session.capture, self._paired)
+        lag = self.file.lag if self.file else 0
+        return follower.unread(self.session.folder) <= _QUICK_EVENT_BYTES and lag <= _QUICK_COPY_BYTES
 
     def finish(self, write: bool) -> None:
         if self._tend in process.chores:
@@ -157,12 +169,13 @@ class OwnRecording(Recording):
             self._follower = Follower(self.session.capture, self._paired)
             self._earlier_size = file.size if file.is_written else 0
         self._written_at, self._is_behind = time.monotonic(), False
-        facts = {"fusion": self._fusion, "finished": last, "failed": self.session.failed}
+        facts = functools.partial(self._facts, self._follower, last)
         try:
             pieces = self._for_at_most(seconds, self._follower.news(self._features, last))
             first = next(pieces, None)
             if first is not None or is_new or last:
-                copied = self.inherited.events() if self.inherited and is_new else ()
+                inherited = self.inherited if is_new and self.inherited is not file else None
+                copied = inherited.events() if inherited else ()
                 with self._scratch(file) as scratch:
                     file.append(itertools.chain(copied, [first or b""], pieces), facts, scratch)
         except BaseException:
@@ -170,6 +183,17 @@ class OwnRecording(Recording):
             self._follower = None
             file.rewind(self._earlier_size)
             raise
+
+    def _facts(self, follower: Follower, finished: bool) -> dict[str, object]:
+        warnings = follower.warnings | (
+            {"recording stopped early: a write failed.": True} if self.session.failed else {}
+        )
+        return {
+            "fusion": self._fusion,
+            "finished": finished,
+            "lost": any(warnings.values()),
+            "warnings": list(warnings),
+        }
 
     def _scratch(self, file: TraceFile) -> AbstractContextManager[str]:
         folder = os.path.dirname(file.path)

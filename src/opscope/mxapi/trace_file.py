@@ -9,11 +9,11 @@ import contextlib
 import json
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from opscope.mxapi.errors import refusal
 
-_HEAD = b'{"traceEvents":[\n{"ph":"M","name":"opscope_profiler","pid":0,"tid":0,"args":{"name":"opscope"}}'
+_HEAD = b'{"traceEvents":[\n{"ph":"M","name":"process_name","pid":0,"tid":0,"args":{"name":"opscope"}}'
 
 
 def writable_path(filename: str) -> str:
@@ -48,6 +48,11 @@ class TraceFile:
         except OSError:
             return False
 
+    @property
+    def lag(self) -> int:
+        """How much the next `append` must copy first."""
+        return self.size - (self._spare[1] if self._spare else 0)
+
     def rewind(self, size: int) -> None:
         """The next `append` continues from that earlier size."""
         self.size, self._spare = size, None
@@ -57,7 +62,7 @@ class TraceFile:
         if self.is_written:
             yield from self._read(len(_HEAD), self.size)
 
-    def append(self, pieces: Iterable[bytes], facts: dict[str, object], scratch: str) -> None:
+    def append(self, pieces: Iterable[bytes], facts: Callable[[], object], scratch: str) -> None:
         """`scratch` is a folder on the file's own file system. After an error, the file is as it was."""
         spare, replaced = os.path.join(scratch, "spare.json"), os.path.join(scratch, "replaced.json")
         size = self.size if self.is_written else 0
@@ -70,7 +75,7 @@ class TraceFile:
             file.writelines(self._read(kept, size) if size else [_HEAD])
             file.writelines(pieces)
             new_size = file.tell()
-            file.write(f'\n],"displayTimeUnit":"ms","opscopeProfiler":{json.dumps(facts)}}}\n'.encode())
+            file.write(f'\n],"displayTimeUnit":"ms","opscopeProfiler":{json.dumps(facts())}}}\n'.encode())
         with contextlib.suppress(OSError):
             os.chmod(spare, stat.S_IMODE(os.stat(self.path).st_mode))
         # Without hard links, every dump copies the file. One that the user has linked to is no spare.

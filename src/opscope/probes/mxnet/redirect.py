@@ -4,6 +4,8 @@ MXNet has one profiler, and the probe is using it. This module does not import M
 """
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -42,6 +44,12 @@ def install(module: ModuleType) -> Callable[[], None]:
 
     vars(module)["__getattr__"] = find_class
     return undo
+
+
+def take_over_autostart() -> None:
+    """MXNet began a profile as it loaded, which the probe has ended. Ours begins on import, too."""
+    if os.environ.get("MXNET_PROFILER_AUTOSTART", "0") != "0" and "opscope.profiler" not in sys.modules:
+        _ours("set_state")
 
 
 def _forwarding(name: str, original: Callable[..., object]) -> Callable[..., object]:
