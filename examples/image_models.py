@@ -8,13 +8,18 @@ import torch
 from torch import nn
 from torchvision import models
 
-GLUON_NAMES = {"mobilenetv210": "mobilenet_v2", "mobilenet10": "mobilenet_v2"}
+GLUON_NAMES = {"mobilenetv2.1.0": "mobilenet_v2", "mobilenet1.0": "mobilenet_v2"}
+
+
+def plain(name: str) -> str:
+    """Punctuation counts only between digits: regnet_x_1_6gf is not regnet_x_16gf."""
+    return re.sub(r"(?<!\d)\.|\.(?!\d)", "", re.sub(r"[\W_]+", ".", name.lower()))
 
 
 def torchvision_name(asked: str) -> str:
     """Gluon's spellings work too: resnet18_v1, inceptionv3, squeezenet1.0."""
-    names = {name.replace("_", ""): name for name in models.list_models(models)} | GLUON_NAMES
-    word = re.sub(r"^(resnet\d+)v1$", r"\1", re.sub(r"[\W_]", "", asked.lower()))
+    names = {plain(name): name for name in models.list_models(models)} | GLUON_NAMES
+    word = re.sub(r"^(resnet\d+)v1$", r"\1", plain(asked))
     if word not in names:
         nearest = names[difflib.get_close_matches(word, names, 1, 0)[0]]
         raise SystemExit(f"torchvision has no model {asked!r}. Did you mean {nearest!r}?")

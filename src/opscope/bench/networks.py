@@ -77,7 +77,8 @@ def _usual_name(model: str) -> str:
 
 
 def _letters(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+    """Punctuation counts only between digits: regnet_x_1_6gf is not regnet_x_16gf."""
+    return re.sub(r"(?<!\d)\.|\.(?!\d)", "", re.sub(r"[\W_]+", ".", name.lower()))
 
 
 def _nearest_file(path: Path) -> str:

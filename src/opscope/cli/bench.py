@@ -40,6 +40,7 @@ def bench(
     from opscope.bench.display import comparison_sections
     from opscope.bench.results import results_csv
     from opscope.bench.runner import run_cases
+    from opscope.report.html.bench_page import write_bench_page
     from opscope.report.terminal import print_sections, write
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -50,7 +51,7 @@ def bench(
         write(results_csv(results), sys.stdout)
     else:
         print_sections(comparison_sections(results, plan.out_dir), sys.stdout)
-    notice(
-        printable(f"the results are in {plan.out_dir / 'results.json'}, the captures and graphs in {run}.")
-    )
+    write_bench_page(results, run / "report.html")
+    latest = plan.out_dir / "results.json"
+    notice(printable(f"the results are in {latest}; {run} has report.html, the captures and the graphs."))
     raise typer.Exit(130 if interrupted else int(any(result["status"] != "ok" for result in results)))

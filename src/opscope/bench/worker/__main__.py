@@ -1,9 +1,7 @@
 """`python -m opscope.bench.worker export|measure SCRATCH`"""
 
 import contextlib
-import ctypes
 import re
-import signal
 import sys
 import traceback
 from pathlib import Path
@@ -11,15 +9,15 @@ from pathlib import Path
 from opscope.bench.job import Job
 from opscope.bench.worker.measure import measure
 from opscope.errors import OpscopeError
+from opscope.record.launch import die_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _OUT_OF_MEMORY = re.compile(
     r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|failed to allocate", re.IGNORECASE
 )
 
 
 def main(task: str, scratch: str) -> int:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    die_with_parent()
     job = Job.load(scratch)
     with contextlib.suppress(OSError):
         # When memory runs out, the kernel should end this case and not the user's other work.
