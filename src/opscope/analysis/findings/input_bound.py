@@ -7,12 +7,12 @@ import numpy as np
 
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity, Culprit, function_of
-from opscope.analysis.findings.finding import Finding
+from opscope.analysis.findings.finding import Finding, Where
 from opscope.analysis.findings.plain_input import find_plain_input
 from opscope.analysis.findings.run import Run
 from opscope.analysis.intervals import Intervals, Times
 from opscope.analysis.selection import host_tracks, one_of, with_helpers
-from opscope.kinds import Origin, Phase
+from opscope.kinds import Origin, Phase, SampleState
 from opscope.units import format_share
 
 _HANDS_OVER = re.compile(r"/(queues?|threading|selectors|connection|synchronize|pool|_base|popen_\w+)\.py$")
@@ -30,33 +30,62 @@ def find(run: Run) -> Finding | None:
         return None
     has_loader = bool(by_loader.sum() >= by_hand.sum())
     own = culprits.sampled(run.store, run.stepping_tracks, waiting) if has_loader else making
-    evidence = f"{'Waiting for' if has_loader else 'Making'} a batch takes {run.in_words(share)}."
-    cause = f"The loop spends {format_share(share)} of each step on its input."
-    if has_loader and 2 * _restarts(run).total > waiting.total:
-        evidence += " Most of that is the start of an epoch, when the DataLoader's workers are made anew."
-        advice = "Pass persistent_workers=True to the DataLoader, or make epochs longer."
-        return Finding("input-bound", share, cause, evidence, advice, culprits.place(run.store, own))
-    elsewhere = _producers(run, has_loader) if _is_handed_over(run, own) else []
-    # Workers that are mostly idle are not what is waited for: handing the batches over is.
+    handed_over = _is_handed_over(run, own)
+    elsewhere = _producers(run, has_loader) if handed_over else []
+    # Workers that are mostly idle are not what is waited for.
     if 2 * culprits.total(elsewhere) < (by_loader + by_hand).sum():
         elsewhere = []
+    is_machinery = has_loader and handed_over and not elsewhere
+    if share < thresholds.ORDINARY_INPUT_SHARE and (is_machinery or _is_ordinary(run, own)):
+        return None
+    detail, advice, where = (
+        _explain_machinery(run, by_loader, own) if is_machinery else _explain(run, own, elsewhere, has_loader)
+    )
+    evidence = f"{'Waiting for' if has_loader else 'Making'} a batch takes {run.in_words(share)}. {detail}"
+    cause = f"The loop spends {format_share(share)} of each step on its input."
+    return Finding("input-bound", share, cause, evidence, advice, where)
+
+
+def _explain(
+    run: Run, own: list[Activity], elsewhere: list[Activity], has_loader: bool
+) -> tuple[str, str, Where]:
     inside = [_inside_loader(run, activity) for activity in elsewhere or own]
     culprit = culprits.blame(run.store, inside)
     is_users = culprit is not None and culprit.share >= _USERS_PART
     if not is_users:
         culprit = culprits.blame(run.store, inside, Origin.LIBRARY)
     if culprit is None:
-        advice = "Raise the DataLoader's num_workers. `opscope run` would also name the slow function."
-        return Finding("input-bound", share, cause, evidence, advice)
+        advice = "Raise the DataLoader's num_workers, or make each example cheaper to load."
+        return "No stacks were sampled, so the slow function is unknown.", advice, Where()
     state = "asleep or in I/O" if culprit.waiting > 0.5 else "computing"
     whose = "the workers' busy time" if elsewhere else "that, in the main process"
-    evidence += f" {culprit.where.function} has {format_share(culprit.share)} of {whose}, mostly {state}."
-    where = culprit.where if is_users or elsewhere else culprits.place(run.store, own)
-    if not elsewhere and has_loader and _is_handed_over(run, own):
-        advice = "The workers keep up, and passing batches on takes the time: try larger ones, or no workers."
-    else:
-        advice = _advice(culprit, is_users, bool(elsewhere), has_loader)
-    return Finding("input-bound", share, cause, evidence, advice, where)
+    return (
+        f"{culprit.where.function} has {format_share(culprit.share)} of {whose}, mostly {state}.",
+        _advice(culprit, is_users, bool(elsewhere), has_loader),
+        culprit.where if is_users or elsewhere else culprits.place(run.store, own),
+    )
+
+
+def _explain_machinery(run: Run, waits: Times, own: list[Activity]) -> tuple[str, str, Where]:
+    where = culprits.place(run.store, own)
+    names = [n for n, name in run.store.dimensions.names.items() if name.name == "DataLoader start"]
+    opens_epoch = run.per_step(run.phases.cover(np.isin(run.phases.name, names))) > 0
+    if 2 * waits[opens_epoch].sum() > waits.sum():
+        advice = "Pass persistent_workers=True to the DataLoader, or make epochs longer."
+        return "Most of that falls between epochs, when the workers are started anew.", advice, where
+    advice = "Make batches larger and fewer, or try num_workers=0."
+    return "The workers are mostly idle: passing batches between processes takes the time.", advice, where
+
+
+def _is_ordinary(run: Run, activities: list[Activity]) -> bool:
+    """Indexing, stacking and drawing tensors in memory is what any loop does, and a small model is quick."""
+    ordinary = (
+        activity
+        for activity in activities
+        if activity.state == SampleState.OPERATOR
+        or _LOADER in function_of(run.store, activity.frames[-1]).file
+    )
+    return 3 * culprits.total(ordinary) > culprits.total(activities)
 
 
 def _share_without_tracing(run: Run, lost: Times, waiting: Intervals) -> float:
@@ -78,11 +107,6 @@ def _share_without_tracing(run: Run, lost: Times, waiting: Intervals) -> float:
     cost = buckets["calls"] * thresholds.TRACED_CALL_NS / run.moments.total
     of_input = min(float(cost[~in_model.contains(buckets["start"])].sum()), share)
     return (share - of_input) / max(1 - of_input, 1e-9)
-
-
-def _restarts(run: Run) -> Intervals:
-    names = [n for n, name in run.store.dimensions.names.items() if name.name == "DataLoader start"]
-    return run.phases.cover(np.isin(run.phases.name, names)) & run.moments
 
 
 def _is_handed_over(run: Run, activities: list[Activity]) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity
@@ -58,31 +59,31 @@ def _growth_per_step(old: _Old, steps: int) -> int:
     """0 unless the old bytes set new records to the very end, and at an even pace."""
     changes = np.bincount(old.born + _AGE, old.size, steps + 1) - np.bincount(old.died, old.size, steps + 1)
     level = np.cumsum(changes)[_AGE:steps]
-    record = np.maximum.accumulate(np.concatenate([[0], level]))
-    rise = np.diff(record)
-    # A few bytes a step, such as a list of losses, must not hide the pattern of what matters.
-    rises = np.flatnonzero(rise > np.sort(rise)[-thresholds.LEAST_RISES] / 100)
-    if len(rises) < thresholds.LEAST_RISES or not np.sort(rise)[-thresholds.LEAST_RISES]:
+    rise = np.diff(np.maximum.accumulate(np.concatenate([[0], level])))
+    typical = np.sort(rise)[-thresholds.LEAST_RISES]
+    if not typical or level[-1] < thresholds.KEPT_PACE * rise.sum():
         return 0
+    # What is made once or twice, such as a lazy buffer, is no growth, however large. And a few bytes in
+    # every step, such as a list of losses, must not hide the pattern of what matters.
+    record = np.cumsum(np.minimum(rise, typical))
+    rises = np.flatnonzero(rise > typical / 100)
     gaps = np.diff(rises)
-    pace = np.diff(record[rises + 1]) / gaps
+    pace = np.diff(record[rises]) / gaps
     half = len(pace) // 2
     early, late = float(np.median(pace[:half])), float(np.median(pace[half:]))
+    rate = float(record[rises[-1]] - record[rises[half]]) / float(rises[-1] - rises[half])
     goes_on = len(level) - 1 - rises[-1] <= np.quantile(gaps[half:], 0.9)
-    # Across the later half of the rises, however they are spread.
-    rate = float(record[rises[-1] + 1] - record[rises[half] + 1]) / float(rises[-1] - rises[half])
-    is_lasting = level[-1] >= thresholds.KEPT_PACE * record[-1] and 4 * (rises[-1] - rises[0]) >= len(level)
-    is_large = rate >= thresholds.GROWTH_PER_STEP_BYTES or level[-1] >= thresholds.GROWTH_IN_ALL_BYTES
-    keeps_pace = min(late, rate) >= thresholds.KEPT_PACE * min(early, _middle_pace(record, len(level)))
+    is_lasting = 4 * (rises[-1] - rises[0]) >= len(level)
+    is_large = rate >= thresholds.GROWTH_PER_STEP_BYTES or record[-1] >= thresholds.GROWTH_IN_ALL_BYTES
+    keeps_pace = min(late, rate) >= thresholds.KEPT_PACE * early or _ends_evenly(record)
     return round(rate) if goes_on and is_lasting and is_large and keeps_pace else 0
 
 
-def _middle_pace(record: Any, steps: int) -> float:
-    """Of the run's third quarter. A leak may be slower than a cache that filled before it showed."""
-    first, last = steps // 2, max(3 * steps // 4, steps // 2 + 1)
-    pace = float(record[last] - record[first]) / (last - first)
-    after = float(record[-1] - record[last]) / max(steps - last, 1)
-    return pace if pace and abs(after - pace) <= pace / 20 else np.inf
+def _ends_evenly(record: NDArray[Any]) -> bool:
+    """The last two quarters grow alike. A leak may be slower than a cache that filled before it showed."""
+    quarter = max(len(record) // 4, 2)
+    third, fourth = np.diff(record[[-1 - 2 * quarter, -1 - quarter, -1]])
+    return bool(third and abs(fourth - third) <= third / 20)
 
 
 def _describe(run: Run, device: int, old: _Old, rate: int, warnings: list[str]) -> Finding | None:
@@ -111,7 +112,7 @@ def _describe(run: Run, device: int, old: _Old, rate: int, warnings: list[str]) 
         f"{format_share(min(grown / live, 1))} of all that is, and the growth does not level off."
     )
     if in_graph:
-        evidence += f" {name} holds tensors whose autograd graphs keep the activations of a forward pass."
+        evidence += f" Through the autograd graph, {name} keeps the activations of every forward pass."
     elif (maker := culprits.place(store, made)).function:
         evidence += f" The tensors are made in {maker}."
     from_forward = 2 * old.size[kept & (old.phase == Phase.FORWARD)].sum() > old.size[kept].sum()
@@ -185,11 +186,15 @@ def _keeping_line(run: Run, holder: dict[str, Any] | None, made: list[Activity])
 
 def _advice(holder: dict[str, Any] | None, in_graph: bool) -> str:
     name = fact(holder, "name", str)
-    if name and in_graph:
-        verb = "Add to" if fact(holder, "is_tensor", bool) else "Store in"
+    if name and in_graph and fact(holder, "is_tensor", bool):
         return (
-            f"{verb} {name} the value's .item() or .detach() and not the tensor itself, and run evaluation "
-            "under torch.no_grad()."
+            f"Cut {name} off from its graph: if it is a running total, add loss.item() to it; if it is a "
+            "state that is carried on, .detach() it after each step."
+        )
+    if name and in_graph:
+        return (
+            f"Store in {name} the value's .item() or .detach() and not the tensor itself, and run "
+            "evaluation under torch.no_grad()."
         )
     if name:
         return (

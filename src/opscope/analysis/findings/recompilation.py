@@ -1,5 +1,6 @@
 """A compiled function is compiled again and again."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,8 @@ from opscope.analysis.findings.finding import Finding, Where
 from opscope.analysis.findings.run import Run, fact
 from opscope.kinds import Phase
 from opscope.units import counted, format_share, format_time
+
+_ABOUT_SHAPES = re.compile(r"size|shape|stride|\w\[\d[\d, ]*\] to ")
 
 
 def find(run: Run) -> Finding | None:
@@ -40,11 +43,11 @@ def find(run: Run) -> Finding | None:
         where = culprits.place(
             run.store, culprits.sampled(run.store, run.stepping_tracks, compiling & run.moments)
         )
-    by_shape = "pad or bucket the inputs to a few fixed shapes, or pass dynamic=True to torch.compile"
+    by_shape = "pad or bucket the inputs to a few fixed shapes, or give torch.compile dynamic=True"
     by_value = "pass numbers that change as tensors or arrays, and compile once, outside the loop"
     if not reason:
         advice = f"If shapes vary, {by_shape}. Otherwise {by_value}."
-    elif any(word in reason.lower() for word in ("size", "shape", "stride")):
+    elif _ABOUT_SHAPES.search(reason):
         advice = f"Its inputs change shape: {by_shape}."
     else:
         advice = f"Keep what it depends on the same from step to step: {by_value}."

@@ -6,6 +6,7 @@ LEAST_DEVICE_EVENTS = 100  # a device is judged from even one marked step, if it
 
 # input-bound
 INPUT_SHARE = 0.35
+ORDINARY_INPUT_SHARE = 0.5  # where it is only tensor operations and the DataLoader's own work
 LEAST_SAMPLES = 8  # before sampled stacks alone may blame a function
 TRACED_CALL_NS = 150  # what --python adds to a call, which is taken off the time of Python code
 

@@ -1,0 +1,65 @@
+import pytest
+from handmade import Recording, store_of
+from support import SHARED, cli, cli_json, needs_shared
+
+import opscope
+from opscope.exporters import export
+from opscope.kinds import Phase
+from opscope.report.summary import summary_sections
+from opscope.report.terminal import render
+from opscope.trace import Trace
+
+PUBLIC = SHARED / "traces/public"
+
+
+def input_bound(function="load"):
+    run = Recording()
+    for step in range(6):
+        run.phase(Phase.STEP, step * 100, step * 100 + 100, "step", step)
+        run.phase(Phase.DATA, step * 100, step * 100 + 80)
+        run.sample(f"main:1 {function}:8", step * 100, 80)
+    return store_of(run)
+
+
+def test_the_command_prints_what_python_gets(tmp_path):
+    run = Recording()
+    for step in range(6):
+        run.phase(Phase.STEP, step * 100, step * 100 + 100, "step", step)
+        run.phase(Phase.DATA, step * 100, step * 100 + 80)
+    export(store_of(run), path := tmp_path / "trace.json")
+    document = cli_json("explain", path)
+    assert document == dict(opscope.load(path).explain())
+    (finding,) = document["findings"]
+    assert (document["steps"], finding["kind"], finding["share"]) == (6, "input-bound", 0.8)
+    assert list(finding["where"]) == ["function", "file", "line", "layer", "rank", "holder"]
+    done = cli("explain", path)
+    assert finding["advice"] in done.stdout and "Not checked" in done.stderr
+    assert cli("explain", tmp_path / "nothing", check=False).returncode == 2
+
+
+def test_the_verdict_heads_the_summary():
+    lines = render(summary_sections(input_bound()), 80).splitlines()
+    assert lines[0].startswith("Verdict: input-bound.") and lines[1].startswith("  Where: load (")
+
+
+def test_names_stay_text():
+    verdict = Trace(input_bound("<b>\x1b[2J")).explain()
+    assert "\x1b" not in repr(verdict) and "<b>" not in verdict._repr_html_()
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("name", "verdict", "kinds"),
+    [
+        ("kineto-ddp-nccl-a100.json.gz", "problems", ["device-idle"]),
+        ("kineto-nccl-2ranks", "problems", ["device-idle", "exposed-communication"]),
+        ("kineto-diff-pair/test.json.gz", "healthy", []),
+        ("onnxruntime-2019-mkldnn.json.gz", "healthy", []),
+        ("kineto-compile-triton-mi300.json.gz", "not enough data", []),
+        ("mxnet-mnist-gpu.json.gz", "not enough data", []),
+    ],
+)
+def test_other_tools_traces(name, verdict, kinds):
+    answer = opscope.load(PUBLIC / name).explain()
+    assert (answer["verdict"], [finding["kind"] for finding in answer["findings"]]) == (verdict, kinds)
+    assert answer.warnings
