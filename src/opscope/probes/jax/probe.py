@@ -42,7 +42,7 @@ class JitProbe(Probe):
             int, tuple[Any, ...]
         ] = {}  # each thread's call of a function that the program jitted
         self._tracing = Tracing()
-        self._tracing.traffic.expect_earlier_calls()
+        self._tracing.traffic.wait_for_earlier_calls()
         self._compiles = Compiles(self._calls)
         self._listen(
             monitoring.register_scalar_listener,

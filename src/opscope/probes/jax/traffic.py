@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +12,9 @@ from jax._src import xla_bridge
 from jax._src.array import ArrayImpl
 
 from opscope.probes.graphs import wait_until
+
+_UNSEEN_PATIENCE_SECONDS = 2
+_LOOKS = 5
 
 
 class Traffic:
@@ -21,9 +25,13 @@ class Traffic:
         self._gate = threading.RLock()
         self._pruning = threading.Lock()
 
-    def expect_earlier_calls(self) -> None:
-        if xla_bridge.backends_are_initialized():  # asking would start them
-            self._unfinished.extend(array for array in jax.live_arrays() if not _is_ready(array))
+    def wait_for_earlier_calls(self) -> None:
+        """For those from before we watched. Where the program dropped the result, only busy threads tell."""
+        if not xla_bridge.backends_are_initialized():  # asking for arrays would start them
+            return
+        self._unfinished.extend(array for array in jax.live_arrays() if not _is_ready(array))
+        # Several looks, since work may pass from one thread to another during a look.
+        wait_until(lambda: not any(_is_native_thread_busy() for _ in range(_LOOKS)), _UNSEEN_PATIENCE_SECONDS)
 
     def enter(self, thread: int) -> None:
         self.callers.add(thread)
@@ -62,6 +70,17 @@ class Traffic:
         is_alone = self.callers <= {threading.get_ident()}
         self.prune()
         return is_alone and not self._unfinished
+
+
+def _is_native_thread_busy() -> bool:
+    """XLA's threads cannot be told from other libraries', since not all of them have names."""
+    pythons = {str(thread.native_id) for thread in threading.enumerate()}
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            name, _, state = (task / "stat").read_bytes().rpartition(b") ")
+            if state.startswith(b"R") and task.name not in pythons and b"(opscope" not in name:
+                return True
+    return False
 
 
 def _is_ready(array: Any) -> bool:
