@@ -10,7 +10,7 @@ type Node = HierarchyRectangularNode<Flame["nodes"][number]>;
 
 const ROW = 21;
 const NARROWEST = 0.001;
-const ROOT: Flame["functions"][number] = ["All samples", "", false];
+const ROOT: Flame["functions"][number] = ["All threads", "", false];
 const ORIGINS = [
   { label: "Your code", color: "user-0" },
   { label: "Libraries", color: "library-0" },
@@ -67,7 +67,7 @@ export function FlameBlock({ flame }: { flame: Flame }) {
     note: functionOf(node)[1],
     lines: [
       ["Total", format(node.data[2], "us")],
-      ["Of all samples", format(node.data[2] / root.data[2], "share")],
+      ["Share", format(node.data[2] / root.data[2], "share")],
       ["In itself", format(node.data[3], "us")],
     ],
   });

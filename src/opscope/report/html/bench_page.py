@@ -58,7 +58,7 @@ def _overview(results: Sequence[Row]) -> list[Block]:
 
 
 def _against_baseline(case: Row) -> str:
-    return f"median, {case['speedup']:.2f}× the speed of {case['baseline']}" if case["speedup"] else "median"
+    return f"median, {case['speedup']:.2f}× its baseline's speed" if case["speedup"] else "median"
 
 
 def _cases(results: Sequence[Row]) -> Block:

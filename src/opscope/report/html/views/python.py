@@ -1,8 +1,9 @@
-"""The flame graph of the sampled stacks, the hot lines and the functions."""
+"""The flame graph of the Python stacks, the hot lines and the functions."""
 
 import heapq
 import itertools
 
+from opscope.analysis.call_tree import MOST_CALLS, call_tree
 from opscope.analysis.functions import by_function, by_line
 from opscope.analysis.result import Result, Row
 from opscope.analysis.stacks import StackNode, stack_tree
@@ -30,7 +31,9 @@ _STATES = [
 
 def view(subject: Subject) -> list[Block]:
     store = subject.store
-    lines, functions, root = store.derived(by_line), by_function(store), stack_tree(store)
+    lines, functions = store.derived(by_line), by_function(store)
+    is_sampled = bool(lines.extra["sampled_us"])
+    results = [("Lines", lines), ("Functions", functions)][:: 1 if is_sampled else -1]
     if not lines.rows and not functions.rows:
         imported = "A torch.profiler trace needs with_stack=True."
         return [blocks.empty("No Python stacks", [*lines.warnings, imported])]
@@ -38,14 +41,19 @@ def view(subject: Subject) -> list[Block]:
     options = [
         (f"{label}{suffix}", [_table(subject, result, rows, source)])
         for suffix, is_users in ((" of your code", True), (" of libraries", False))
-        for label, result in (("Lines", lines), ("Functions", functions))
+        for label, result in results
         if (rows := [row for row in result.rows if (row["origin"] == "user") == is_users])
     ]
     notes = sampling_notes(lines, any(row["origin"] == "user" for row in lines.rows))
-    hot = blocks.card("Hot spots", *blocks.choice("Show", options), blocks.notes([*notes, *lines.warnings]))
+    if not is_sampled:
+        notes = ["Times by line come from sampled stacks, which `opscope run` takes and this source lacks."]
+    root = stack_tree(store) if is_sampled else call_tree(store)
+    hot = blocks.card("Hot spots", *blocks.choice("Show", options), blocks.notes(notes))
     if not root.children:
         return [hot]
-    about = "Callers lie above what they call, and width is time. Click a frame to zoom."
+    longest = f"The {MOST_CALLS:,} longest traced calls" if store.row_counts["calls"] > MOST_CALLS else ""
+    basis = "Sampled stacks" if is_sampled else longest or "Traced calls"
+    about = f"{basis}. Callers lie above what they call, and width is time. Click a frame to zoom."
     return [blocks.card("Flame graph", *_flame(subject, root), about=about), hot]
 
 
