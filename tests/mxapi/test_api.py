@@ -158,8 +158,8 @@ def test_pauses_and_finished_dumps(tmp_path):
             except RuntimeError as error:
                 return "nothing to dump" in str(error)
         give(refused()); begin()
-        profiler.pause(); profiler.pause(); across = profiler.Event("across"); across.start(); time.sleep(0.02)
-        profiler.resume(); across.stop()
+        profiler.pause(); profiler.pause(); across = profiler.Event("across"); across.start()
+        time.sleep(0.02); profiler.resume(); across.stop()
         profiler.pause(); profiler.set_state("run"); work("lifted")
         profiler.dump(1); work("after 1"); profiler.dump(True); work("after True")
         give(refused()); give(statistics()["event"])

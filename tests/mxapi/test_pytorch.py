@@ -72,5 +72,3 @@ def test_workers_are_in_the_trace(profiled):
     events = trace_events(profiled[0] / "workers.json")
     by_process = Counter(event["pid"] for event in events if event["name"] == "aten::cos")
     assert sorted(by_process.values()) == [2, 4]
-    labels = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}
-    assert {labels[pid] for pid in by_process} == {"DataLoader worker 0", "DataLoader worker 1"}

@@ -14,7 +14,7 @@ from opscope.mxapi.trace_file import TraceFile
 
 def test_the_exit_writes_the_file_after_an_exception_and_among_other_hooks(tmp_path):
     early = "import atexit; atexit.register(lambda: (profiler.dump(), give(counts())))\n"
-    source = "begin(); atexit.register(work, 'hook'); never_stopped = profiler.Event('open'); never_stopped.start(); 1 / 0"
+    source = "begin(); atexit.register(work, 'hook'); e = profiler.Event('open'); e.start(); 1 / 0"
     done = run(tmp_path, source, prelude=early + PRELUDE, check=False)
     assert (done.returncode, done.stderr.splitlines()[-1]) == (1, "ZeroDivisionError: division by zero")
     assert done.given[0] == spans_in(tmp_path / "profile.json") == {"hook": 1, "open": 1}

@@ -1,0 +1,124 @@
+"""MXNet programs under `opscope run` and `opscope.profile`."""
+
+import signal
+from pathlib import Path
+
+import pytest
+from profiled import left_in, needs_mxnet, run_mxnet, spans_in, trace_events
+from recorded import counts
+
+import opscope
+
+pytestmark = needs_mxnet
+
+RUN = ("-m", "opscope", "run", "--quiet", "-o", "out.opscope")
+WORKLOADS = {"PYTHONPATH": str(Path(__file__).parent), "PYTHONDONTWRITEBYTECODE": "1"}
+
+WINDOWS = """
+    import opscope
+    from workloads import network, perceptron
+    data, labels = mx.nd.ones((40, 4)), mx.nd.zeros(40)
+
+    with opscope.profile("gluon", steps="4:7"):
+        net, loss_of = network(), mx.gluon.loss.SoftmaxCrossEntropyLoss()
+        trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+        for x, y in mx.gluon.data.DataLoader(mx.gluon.data.ArrayDataset(data, labels), batch_size=4):
+            with mx.autograd.record():
+                loss = loss_of(net(x), y)
+            loss.backward(); trainer.step(4)
+
+    with opscope.profile("inference", steps="4:7"):
+        for _ in range(10):
+            loss_of(net(data), labels)
+
+    with opscope.profile("module", steps="4:7", fusion="split"):
+        mx.mod.Module(perceptron()).fit(mx.io.NDArrayIter(data, labels, 4), num_epoch=1)
+
+    with opscope.profile("workers"):
+        samples = mx.gluon.data.SimpleDataset(range(6)).transform(lambda _: mx.nd.ones(2).cos())
+        loader = mx.gluon.data.DataLoader(samples, batch_size=2, num_workers=1)
+        list(loader)
+        wait_for(lambda: any(row["name"] == "cos" and row["count"] == 6 for row in opscope.load("workers").stats()))
+"""
+
+
+@pytest.fixture(scope="module")
+def windows(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windows")
+    done = run_mxnet(folder, WINDOWS, env=WORKLOADS)
+    assert "opscope:" not in done.stderr
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("program", "backward", "count"),
+    [
+        ("gluon", "ImperativeBulk", 3),
+        ("inference", "ImperativeBulk", 0),
+        ("module", "_backward_FullyConnected", 6),
+    ],
+)
+def test_a_window_holds_exactly_its_steps(windows, program, backward, count):
+    found = counts(windows / program)
+    assert found["FullyConnected"] == 6
+    assert found.get(backward, 0) == count
+    steps = list(opscope.load(windows / program).stats("step"))
+    assert [step["step"] for step in steps] == [4, 5, 6]
+    parts = (
+        ["forward_us"] if program == "inference" else ["data_us", "forward_us", "backward_us", "optimizer_us"]
+    )
+    assert all(step[part] > 0 for step in steps for part in parts)
+
+
+def test_data_workers_are_recorded_without_their_parents_events(windows):
+    assert counts(windows / "workers")["cos"] == 6
+
+
+def test_a_program_that_calls_mx_profiler_itself(tmp_path):
+    source = """
+        import json, mxnet as mx
+        from mxnet.profiler import Domain, set_state
+        a = mx.nd.ones((500, 500)); mx.nd.dot(a, a)
+        mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename="own.json")
+        set_state("run")
+        task = Domain("mine").new_task("task"); task.start()
+        kept = [mx.nd.dot(a, a), mx.nd.dot(a, a)]
+        task.stop(); set_state("stop")
+        print(json.dumps(json.loads(mx.profiler.dumps(format="json")))); mx.profiler.dump()
+        mx.nd.dot(a, a)
+    """
+    (dumped,) = run_mxnet(tmp_path, source, *RUN, prelude="").given
+    assert (dumped["Time"]["operator"]["dot"]["Count"], dumped["Time"]["mine"]["task"]["Count"]) == (2, 1)
+    assert dumped["Memory"]["Device Storage"]["Memory: cpu/0"]["Max"] == 2000
+    assert [e["ph"] for e in trace_events(tmp_path / "own.json") if e["name"] == "dot"] == list("BEBE")
+    assert counts(tmp_path / "own.json")["dot"] == 2
+    assert (counts(tmp_path / "out.opscope")["dot"], counts(tmp_path / "out.opscope")["task"]) == (4, 1)
+    peak = opscope.load(tmp_path / "out.opscope").sql(
+        "SELECT max(value) AS bytes FROM counters WHERE name LIKE 'Memory%'"
+    )
+    assert list(peak) == [{"bytes": 4_000_000}]
+    assert left_in(tmp_path) == ["out.opscope", "own.json"]
+
+
+@pytest.mark.parametrize("launcher", [RUN, ()])
+def test_autostart(tmp_path, launcher):
+    source = (
+        "import mxnet as mx\n"
+        + ("" if launcher else "from opscope import profiler\n")
+        + "mx.nd.ones(3).sqrt()"
+    )
+    run_mxnet(tmp_path, source, *launcher, prelude="", env={"MXNET_PROFILER_AUTOSTART": "1"})
+    assert spans_in(tmp_path / "profile.json")["sqrt"] == 1
+
+
+def test_operators_reach_the_file_and_the_capture_before_a_kill(tmp_path):
+    source = """
+        begin(continuous_dump=True, dump_period=0.05)
+        for _ in range(7):
+            mx.nd.ones(3).sqrt()
+        wait_for(lambda: os.path.exists("profile.json") and in_file().count("sqrt") == 7)
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert run_mxnet(tmp_path, source, check=False).returncode == -signal.SIGKILL
+    (capture,) = tmp_path.glob("*.opscope")
+    assert counts(capture)["sqrt"] == spans_in(tmp_path / "profile.json")["sqrt"] == 7
