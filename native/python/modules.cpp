@@ -41,6 +41,8 @@ PyObject* call_module(PyObject* function, PyObject* const* arguments, size_t fla
     if (!(known = find_object(module))) return g_run_function(function, arguments, flags, keywords);
   }
 
+  if (!known->module) return g_run_function(function, arguments, flags, keywords);  // named as no layer
+
   const Id outer_layer = thread.context.layer;
   const Id layer = with_layers ? layer_for(*known, thread) : outer_layer;
   const bool again = thread.context.phase == Phase::kBackward;

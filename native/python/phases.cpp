@@ -25,7 +25,6 @@ struct Steps {
 
 Steps& g_steps = *new Steps;
 PyObject* g_on_alarm = nullptr;
-PyObject* g_after_step = nullptr;  // called once
 
 struct StepCall {
   int64_t steps_left;
@@ -60,8 +59,6 @@ bool count_step(Rank rank, Id name, int64_t count) {
   if (name != g_steps.driver && !takes_over(rank, count)) return true;
   const bool miscounted = rank > g_steps.rank && g_steps.done > 0;
   g_steps.rank = rank, g_steps.driver = name, g_steps.done = count, g_steps.silence = 0;
-  if (const Owned callback{std::exchange(g_after_step, nullptr)}; callback && !call_aside(callback.get(), {}))
-    return false;
   if (!make_step_calls()) return false;
   if (!g_on_alarm || !(miscounted || (g_steps.alarm >= 0 && count >= g_steps.alarm))) return true;
   const Owned done(PyLong_FromLongLong(count));
@@ -121,11 +118,6 @@ PyObject* call_after_steps(PyObject*, PyObject* arguments) {
   PyObject* callback;
   if (!PyArg_ParseTuple(arguments, "LO", &count, &callback)) return nullptr;
   g_step_calls.push_back({std::max<int64_t>(count, 1), Py_NewRef(callback)});
-  Py_RETURN_NONE;
-}
-
-PyObject* after_next_step(PyObject*, PyObject* callback) {
-  Py_XSETREF(g_after_step, Py_NewRef(callback));
   Py_RETURN_NONE;
 }
 
@@ -193,7 +185,6 @@ PyMethodDef kPhaseMethods[] = {
     {"restart_steps", restart_steps, METH_O, nullptr},
     {"set_step_alarm", set_step_alarm, METH_VARARGS, nullptr},
     {"call_after_steps", call_after_steps, METH_VARARGS, nullptr},
-    {"after_next_step", after_next_step, METH_O, nullptr},
     {"steps_done", steps_done, METH_NOARGS, nullptr},
     {"note_training", note_training, METH_NOARGS, nullptr},
     {"on_collection", as_method(on_collection), METH_FASTCALL, nullptr},

@@ -16,6 +16,7 @@ from opscope import _native
 from opscope.kinds import SpanKind
 from opscope.probes.base import Probe, Wanted
 from opscope.probes.guard import guarded
+from opscope.probes.torch.graph_calls import name_of, unwrapped
 from opscope.recorder import events, notes
 
 _LONGEST_REASON = 500
@@ -70,7 +71,7 @@ class DynamoProbe(Probe):
 
         @functools.wraps(compile_frame)
         def time_and_compile(code: CodeType, *args: Any, **kwargs: Any) -> Any:
-            with _compiling("torch.compile", _name_of(code)):
+            with _compiling("torch.compile", name_of(unwrapped(code, args[1] if args[1:] else None))):
                 return compile_frame(code, *args, **kwargs)
 
         self.patch(converter, "_compile", time_and_compile)
@@ -101,7 +102,7 @@ class DynamoProbe(Probe):
         self.patch(converter, "exceeds_recompile_limit", check_and_note)
 
     def _watch_calls(self) -> None:
-        """Each `torch.compile` makes a context, whose hooks run around every call of the compiled function."""
+        """Each `torch.compile` makes a context, whose hooks run around every call of what it compiled."""
         kind = self._frames.OptimizeContext
         create = kind.__init__
 
@@ -148,18 +149,15 @@ def _phase_name(frame: FrameType | None) -> int:
     return events.define_name("model", str(getattr(function, "__qualname__", type(function).__name__)))
 
 
-def _name_of(code: CodeType) -> str:
-    return str(getattr(code, "co_qualname", code.co_name))
-
-
 @guarded("a recompile")
 def _note_recompile(frame: FrameType, verdict: tuple[bool, str]) -> None:
     variables = _native.frame_variables(frame)
     code, reason = variables.get("code"), variables.get("recompile_reason")
     if reason and isinstance(code, CodeType):
+        code = unwrapped(code, variables.get("locals"))
         notes.note(
             "recompile",
-            function=_name_of(code),
+            function=name_of(code),
             file=code.co_filename,
             line=code.co_firstlineno,
             reason=_GRAPH_NUMBER.sub("", str(reason).partition("\n")[0]).partition("  # ")[0][

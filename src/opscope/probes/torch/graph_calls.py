@@ -2,9 +2,10 @@
 
 import functools
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from torch.fx import GraphModule
 from torch.nn import Module
 
 from opscope import _native
@@ -26,11 +27,8 @@ class Call(NamedTuple):
     @property
     def name(self) -> str:
         if self.frame is None:
-            return "compiled graph: backward"
-        code = self.frame.f_code
-        if self.module is not None and code.co_filename.endswith("external_utils.py"):  # Dynamo's own wrapper
-            return f"compiled graph: {type(self.module).__name__}.forward"
-        return f"compiled graph: {getattr(code, 'co_qualname', code.co_name)}"
+            return "compiled graph" if self.node is None else "compiled graph: backward"
+        return f"compiled graph: {name_of(unwrapped(self.frame.f_code, _native.frame_variables(self.frame)))}"
 
     def values(self, variables: list[Variable]) -> dict[Variable, Any]:
         if self.frame is None:
@@ -66,6 +64,34 @@ def find_call(caller: Module | None) -> Call:
             return Call(frame, node, caller)
         frame = frame.f_back
     return Call(None, node, caller)
+
+
+def unwrapped(code: CodeType, variables: object) -> CodeType:
+    """Dynamo compiles torch's own modules, such as Sequential, through a wrapper that tells nothing."""
+    if not code.co_filename.endswith("external_utils.py") or not isinstance(variables, dict):
+        return code
+    target = variables.get("fn")
+    owner = getattr(target, "__self__", target)
+    inner = getattr(type(owner).forward if isinstance(owner, Module) else target, "__code__", None)
+    return inner if isinstance(inner, CodeType) else code
+
+
+def name_of(code: CodeType) -> str:
+    return str(getattr(code, "co_qualname", code.co_name))
+
+
+def has_example_values(module: GraphModule) -> bool:
+    """False after `symbolic_trace`, whose result calls real modules and is as eager as they are."""
+    return any("val" in node.meta or "example_value" in node.meta for node in module.graph.nodes)
+
+
+def is_compilers_own(module: Module) -> bool:
+    """Some backends run their graph by calling it as a module, which is no layer of the program's."""
+    module = module._modules.get("_orig_mod", module)
+    is_exported = "_in_spec" in vars(module)
+    if not isinstance(module, GraphModule) or is_exported or not has_example_values(module):
+        return False
+    return find_call(None) != Call(None, None, None)
 
 
 @functools.lru_cache(maxsize=1024)

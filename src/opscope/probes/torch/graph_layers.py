@@ -35,8 +35,11 @@ def variables_in(listing: Listing) -> list[Variable]:
 def traced_identities(values: Mapping[Variable, Any], caller: Module | None) -> IdentityOf:
     """For a graph of torch.compile. Its modules are live objects, which may differ from call to call."""
     names = ModuleNames.latest
+    exported = None if caller is None else exported_identities(caller._modules.get("_orig_mod", caller))
 
     def identity_of(path: str) -> int:
+        if exported and not _VARIABLE.search(path):  # a compiled export keeps the paths that it had
+            return exported(path)
         module = _follow(path, values)
         if not isinstance(module, Module):
             return 0

@@ -18,7 +18,7 @@ from opscope.probes.base import Probe, Wanted
 from opscope.probes.guard import guarded
 from opscope.probes.imports import after_import
 from opscope.probes.torch import graph_layers, sites, weights
-from opscope.probes.torch.graph_calls import Call, find_call
+from opscope.probes.torch.graph_calls import Call, find_call, has_example_values
 from opscope.probes.torch.graph_layers import SitePlanner, Variable
 from opscope.probes.torch.naming import exported_types
 from opscope.recorder import events, notes
@@ -116,8 +116,7 @@ class GraphProbe(Probe):
     def _read(self, subject: Any) -> _Graph | None:
         lacks_marks = False
         if isinstance(subject, GraphModule):
-            # One from `symbolic_trace` has no example values. It calls its modules, and stays eager.
-            if not any("val" in node.meta or "example_value" in node.meta for node in subject.graph.nodes):
+            if not has_example_values(subject):
                 return None
             listing = sites.list_fx_graph(subject)
         else:

@@ -6,15 +6,11 @@ of its next step, and interrupted if no step comes.
 
 import contextlib
 import functools
-import gc
 import os
-import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import profiler
@@ -25,29 +21,13 @@ from opscope.probes.base import Probe, Wanted
 from opscope.probes.guard import report_failure
 from opscope.probes.torch.build import BuildError, native_probe
 from opscope.probes.torch.operators import NEEDS_OPERATORS
+from opscope.probes.torch.tracer_window import Saved, TracerWindow, Tracing
 from opscope.recorder import notes
 
-_LOG_LEVEL = "KINETO_LOG_LEVEL"
 _EVENTS_A_WINDOW = 20_000
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0  # seconds
-_PATIENCE = 1.0  # seconds that a full window waits for the end of a step, in a program that takes steps
-_FROM_OPERATORS = tuple(
-    os.path.join(os.path.dirname(torch.__file__), *name.split("/"))
-    for name in ("autograd/", "_ops.py", "_library/", "_dynamo/", "_functorch/", "_inductor/", "jit/")
-)
-
-
-class Tracing(NamedTuple):
-    host: bool
-    device: bool
-    shapes: bool
-    memory: bool
-
-
-class _Open(NamedTuple):
-    tracing: Tracing
-    thread: int
-    since: float
+# Seconds that a full window waits for the end of a step, in a program that takes steps.
+_PATIENCE, _DEVICE_PATIENCE = 1.0, 10.0
 
 
 class KinetoProbe(Probe):
@@ -55,13 +35,12 @@ class KinetoProbe(Probe):
         super().__init__()
         self._lock = threading.RLock()
         self._features = Feature.NONE
-        self._open: _Open | None = None
-        self._saved: list[tuple[BinaryIO, Tracing, int, int, float]] = []  # with offset, end and length
+        self._open: TracerWindow | None = None
+        self._saved: list[Saved] = []
         self._length = _SHORTEST_WINDOW
         self._trail: Any = None
         self._is_theirs = False  # the program runs the tracer itself
-        self._failed = False
-        self._idle_references = 0
+        self._failed = self._awaits_step = False
         self._may_use_gpu = os.environ.get("OPSCOPE_GPU") != "0"
         for name, theirs in (
             ("_prepare_profiler", True),
@@ -84,8 +63,9 @@ class KinetoProbe(Probe):
         age = time.monotonic() - window.since if window else 0
         is_wrong = self._wanted() != (window and window.tracing)
         if is_wrong or age > self._length:
-            _native.after_next_step(self._at_step_end)
-        if is_wrong or age > self._length + (_PATIENCE if _native.steps_done() else 0):
+            self._await_step()
+        patience = _DEVICE_PATIENCE if window and window.tracing.device else _PATIENCE
+        if is_wrong or age > self._length + (patience if _native.steps_done() else 0):
             _native.interrupt_main_thread(self._when_interrupted)
 
     def before_fork(self) -> None:
@@ -93,7 +73,7 @@ class KinetoProbe(Probe):
         self._settle(renew=False)
 
     def after_fork_in_child(self) -> None:
-        self._lock, self._saved = threading.RLock(), []
+        self._lock, self._saved, self._awaits_step = threading.RLock(), [], False
         if self._open and self._open.thread != threading.get_ident():
             self._open = None
 
@@ -103,7 +83,7 @@ class KinetoProbe(Probe):
             notes.warn(
                 "the last window of torch's tracer is lost: recording ended on another thread.", lost=True
             )
-            _native.after_next_step(self._at_step_end)
+            self._await_step()
             _native.interrupt_main_thread(self._when_interrupted)
 
     def _wanted(self) -> Tracing | None:
@@ -116,7 +96,13 @@ class KinetoProbe(Probe):
         shapes, memory = host and bool(features & Feature.SHAPES), bool(features & Feature.MEMORY)
         return Tracing(host, device, shapes, memory) if host or device else None
 
+    def _await_step(self) -> None:
+        if not self._awaits_step:
+            self._awaits_step = True
+            _native.call_after_steps(1, self._at_step_end)
+
     def _at_step_end(self) -> None:
+        self._awaits_step = False
         self._settle(renew=True, wait=False)
 
     def _when_interrupted(self) -> None:
@@ -129,10 +115,9 @@ class KinetoProbe(Probe):
             return
         try:
             window = self._open
-            is_due = window is not None and (renew or window.tracing != self._wanted())
-            if window and is_due and window.thread == threading.get_ident():
-                if force or not (window.tracing.host and _may_be_in_operator()):
-                    self._close_window(window)
+            if window and (renew or window.tracing != self._wanted()) and window.may_close(force):
+                self._open = None
+                self._saved.append(window.close())
             if merge:
                 self._merge()
             if self._open is None and (tracing := self._wanted()) and _is_program_thread():
@@ -145,63 +130,28 @@ class KinetoProbe(Probe):
             self._lock.release()
 
     def _open_window(self, tracing: Tracing) -> None:
-        from opscope.probes.torch import kineto_merge, trail  # noqa: F401 - never while another thread waits
+        # Imported now, since at a window's end the program may be in the middle of an import itself.
+        from opscope.probes.torch import kineto_merge, trail  # noqa: F401
 
         if torch.autograd._profiler_enabled():
             _note_their_turn(tracing)
-            return
-        self._trail = self._trail or trail.Trail()
-        kinds = torch._C._profiler
-        activities = {kinds.ProfilerActivity.CPU} if tracing.host else set()
-        activities |= {kinds.ProfilerActivity.CUDA} if tracing.device else set()
-        options = (tracing.shapes, tracing.memory, False, False, False, kinds._ExperimentalConfig())
-        config = kinds.ProfilerConfig(kinds.ProfilerState.KINETO, *options)
-        with _quietly():
-            torch.autograd._prepare_profiler(config, activities)
-        torch.autograd._enable_profiler(config, activities)
-        self._open = _Open(tracing, threading.get_ident(), time.monotonic())
-        if tracing.device:  # only then does Inductor report its launches of Triton kernels
-            profiler._set_is_profiler_enabled(True)
-
-    def _close_window(self, window: _Open) -> None:
-        from opscope.recorder.replay import wall_clock_offset
-
-        if window.tracing.host:
-            self._end_ranges()
-        if window.tracing.device:
-            profiler._set_is_profiler_enabled(False)
-            _wait_for_devices()
-        self._open = None
-        result = torch.autograd._disable_profiler()
-        end, length = _native.now(), time.monotonic() - window.since
-        with tempfile.TemporaryDirectory(prefix="opscope-") as folder:
-            result.save(path := os.path.join(folder, "window.json"))
-            file = open(path, "rb")  # noqa: SIM115 - it outlives its name, so a kill leaves nothing behind
-        self._saved.append((file, window.tracing, wall_clock_offset(), end, length))
+        elif not (tracing.device and torch.cuda.is_current_stream_capturing()):
+            self._trail = self._trail or trail.Trail()
+            self._open = TracerWindow(tracing)
 
     def _merge(self) -> None:
         while self._saved:
             from opscope.probes.torch.kineto_merge import merge_window
+            from opscope.recorder.replay import wall_clock_offset
 
-            file, tracing, offset, end, length = self._saved.pop(0)
+            file, tracing, end, length = self._saved.pop(0)
             self._trail.catch_up()
             with file:
-                count = merge_window(file, self._trail, offset, tracing.host)
+                count = merge_window(file, self._trail, wall_clock_offset(), tracing.host)
             self._trail.forget_before(end)
             self._length = min(
                 max(length * _EVENTS_A_WINDOW / (count + 1), _SHORTEST_WINDOW), _LONGEST_WINDOW
             )
-
-    def _end_ranges(self) -> None:
-        """A range that ended in a later window would write into this one's freed memory."""
-        kind = profiler.record_function
-        if sys.getrefcount(kind) == self._idle_references:  # no instance, which saves a walk of the heap
-            return
-        ranges = [found for found in gc.get_referrers(kind) if type(found) is kind]
-        self._idle_references = sys.getrefcount(kind) - len(ranges)
-        for found in ranges:
-            if getattr(found, "record", None) is not None:
-                torch.ops.profiler._record_function_exit._RecordFunction(found.record)
 
     def _yielding(self, function: Callable[..., Any], theirs: bool) -> Callable[..., Any]:
         """There is one tracer in a process, and the program's own use of it comes first."""
@@ -236,19 +186,6 @@ def _note_their_turn(tracing: Tracing) -> None:
     )
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The tracer would print two lines a window. It reads its level when it is first prepared."""
-    if _LOG_LEVEL in os.environ:
-        yield
-        return
-    os.putenv(_LOG_LEVEL, "6")
-    try:
-        yield
-    finally:
-        os.unsetenv(_LOG_LEVEL)
-
-
 @functools.cache
 def _has_native_probe() -> bool:
     with contextlib.suppress(BuildError):
@@ -260,22 +197,3 @@ def _is_program_thread() -> bool:
     """Not our background thread, nor one of autograd's."""
     own = threading.get_ident()
     return any(t.ident == own and not isinstance(t, threading._DummyThread) for t in threading.enumerate())
-
-
-def _may_be_in_operator() -> bool:
-    """Whether an operator may have called this Python code. It too would end in freed memory."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if (
-            frame.f_code.co_filename.startswith(_FROM_OPERATORS)
-            or frame.f_code.co_name == "__torch_dispatch__"
-        ):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _wait_for_devices() -> None:
-    for device in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(device):  # waiting for any other would create one there
-            torch.cuda.synchronize(device)

@@ -138,7 +138,7 @@ class Window:
             _native.emit_rows(Table.SPANS, feature, table[features == feature])
 
     def place(self, track: Array, moment: Array) -> Rows:
-        """For moments on the file's tracks and clock: our track and time, and the operator, layer and phase."""
+        """For moments on the file's tracks and clock: our track and time, the operator, layer and phase."""
         timeline = self.timeline
         span = nesting.find_innermost(timeline.track, timeline.start, timeline.dur, track, moment)
         is_task = timeline.named(lambda name: name.name.startswith("autograd::engine::"))

@@ -31,8 +31,8 @@ class OperatorProbe(Probe):
                 self._library = native_probe()
             except BuildError as error:
                 notes.warn(
-                    f"no native PyTorch probe: {error}. Recording through torch.profiler instead, which costs "
-                    "more and misses the operators of other Python threads."
+                    f"no native PyTorch probe: {error}. Recording through torch.profiler instead, which "
+                    "costs more and misses the operators of other Python threads."
                 )
         if self._library is None:
             return

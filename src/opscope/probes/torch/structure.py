@@ -16,6 +16,7 @@ from opscope.kinds import Phase
 from opscope.probes.base import Probe
 from opscope.probes.guard import guarded
 from opscope.probes.numbered import Numbered
+from opscope.probes.torch.graph_calls import is_compilers_own
 from opscope.probes.torch.naming import ModuleNames
 from opscope.probes.torch.tensors import label_optimizer
 from opscope.recorder import events, notes
@@ -67,6 +68,9 @@ class StructureProbe(Probe):
 
     @guarded("a module's name")
     def _describe_module(self, module: torch.nn.Module, caller: torch.nn.Module | None) -> None:
+        if is_compilers_own(module):
+            _native.name_object(module, 0, 0, False)
+            return
         self.modules.describe(module, caller)
         self.tend()
 
