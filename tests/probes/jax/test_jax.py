@@ -15,7 +15,7 @@ import jax, jax.numpy as jnp, numpy as np
 
 def loss(weights, x):
     with jax.named_scope("encoder"), jax.named_scope("dense"):
-        x = jnp.tanh(x @ weights[0] + 1)
+        x = jax.checkpoint(lambda weight: jnp.tanh(x @ weight + 1))(weights[0])
     with jax.named_scope("head"):
         return jnp.sum(x @ weights[1])
 
@@ -110,6 +110,13 @@ def test_a_window_holds_exactly_its_steps_though_dispatch_runs_ahead(folder):
     assert steps == [(number,) for number in range(100, 110)]
 
 
+def test_steps_keep_pace_with_their_work(folder):
+    store = opscope.load(folder / "window.opscope").store
+    last_call = f"SELECT max(start + dur) FROM phases WHERE phase = {Phase.FORWARD:d}"
+    done_by_then = store.rows(f"SELECT count(*) FROM spans WHERE start < ({last_call}) GROUP BY name")
+    assert min(done_by_then) >= (9,)
+
+
 def test_scopes_are_layers_forward_and_backward(folder):
     layers = rows(folder / "window.opscope", "layer")
     assert set(layers) == {"", "encoder", "encoder.dense", "head"}
@@ -122,7 +129,7 @@ def test_split_gives_each_operator_a_row_and_is_undone(folder):
     split, keep = details(folder / "split.opscope"), details(folder / "keep.opscope")
     assert {"tanh", "add", "dot"} <= {detail["op_type"] for detail in split}
     assert all(len(detail.get("sources", ())) <= 1 for detail in split)
-    (fused,) = [
+    fused, *_ = [
         detail for detail in keep if any(source.endswith("/tanh") for source in detail.get("sources", ()))
     ]
     assert len(fused["sources"]) > 1

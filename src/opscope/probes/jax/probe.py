@@ -6,7 +6,7 @@ import types
 import weakref
 from collections.abc import Callable
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import compiler, monitoring
@@ -28,7 +28,14 @@ _FUSING_PASSES = (
     "fusion,cpu-instruction-fusion,multi_output_fusion,cpu_multi_output_fusion,dot-library-rewriter,"
     "small-while-loop-hoisting"
 )
-_EAGER = 0  # in place of a phase's name
+
+
+class _Function(NamedTuple):
+    phase_name: int
+    donates: bool  # its arguments' memory to its results
+
+
+_EAGER = _Function(0, False)
 
 
 class JitProbe(Probe):
@@ -37,10 +44,8 @@ class JitProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
         self._on = self._split = False
-        self._phase_names: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self._calls: dict[
-            int, tuple[Any, ...]
-        ] = {}  # each thread's call of a function that the program jitted
+        self._functions: weakref.WeakKeyDictionary[Any, _Function] = weakref.WeakKeyDictionary()
+        self._calls: dict[int, tuple[Any, ...]] = {}  # by thread, of functions that the program jitted
         self._tracing = Tracing()
         self._tracing.traffic.wait_for_earlier_calls()
         self._compiles = Compiles(self._calls)
@@ -106,34 +111,45 @@ class JitProbe(Probe):
 
         return get_compile_options
 
-    def _before(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> int | None:
+    def _before(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> _Function | None:
         thread, tracing = get_ident(), self._tracing
+        function = self._functions.get(callee)
+        if function is None:
+            function = self._functions[callee] = self._describe(callee)
         if thread in tracing.traffic.callers or thread in self._compiles.threads:
             return None  # being traced into another function
-        name = self._phase_names.get(callee)
-        if name is None:
-            name = self._phase_names[callee] = self._name(callee)
         tracing.traffic.enter(thread)
         if self._on and thread not in tracing.marked:
             tracing.join(thread)
-        if name != _EAGER:
+        if function is not _EAGER:
             self._calls[thread] = callee, args, kwargs
-            _native.begin_phase(Phase.FORWARD, name, False, True)
-        return name
+            _native.begin_phase(Phase.FORWARD, function.phase_name, False, True)
+            if self._on and function.donates:  # then the last call's result is about to be gone
+                try:
+                    tracing.traffic.keep_pace((thread, function))
+                except BaseException:  # Ctrl-C
+                    self._leave(thread, function)
+                    raise
+        return function
 
-    def _after(self, name: int, result: Any) -> None:
+    def _after(self, function: _Function, result: Any) -> None:
         thread, traffic = get_ident(), self._tracing.traffic
         try:
-            traffic.expect(result)
+            if self._on and function is not _EAGER:
+                traffic.keep_pace((thread, function))
+            traffic.expect((thread, function), result)
         except Exception as error:
             report_failure("the end of a jitted call", error)
         finally:
-            traffic.callers.discard(thread)
-            if name != _EAGER:
-                self._calls.pop(thread, None)
-                _native.end_phase()  # last, since it may close a window
+            self._leave(thread, function)
 
-    def _name(self, callee: Any) -> int:
+    def _leave(self, thread: int, function: _Function) -> None:
+        self._tracing.traffic.callers.discard(thread)
+        if function is not _EAGER:
+            self._calls.pop(thread, None)
+            _native.end_phase()  # last, since it may close a window
+
+    def _describe(self, callee: Any) -> _Function:
         """`jax.numpy` is made of jitted functions, whose calls are eager operators and no steps."""
         function = inner = getattr(callee, "_fun", None)
         while isinstance(inner, functools.partial):
@@ -143,4 +159,5 @@ class JitProbe(Probe):
             self._tracing.reader.eager.add(plain_name(name))
             return _EAGER
         self._tracing.reader.jitted[plain_name(name)] = name
-        return events.define_name("model", name)
+        donated = getattr(getattr(callee, "_jit_info", None), "donate_argnums", True)
+        return _Function(events.define_name("model", name), bool(donated))

@@ -20,6 +20,8 @@ _TYPES = dict(
 )
 _PLUMBING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 _HEAVY = ("dot", "convolution")
+# The backward pass of a checkpoint names the scopes around it twice.
+_REPEATED = re.compile(r"transpose\((jvp\(.*?\))\)(/(?:[^/]+/)*?)(?=\1\2(?:checkpoint|remat))")
 # Scopes that JAX adds for control flow, checkpointing and einsum.
 _NO_LAYER = re.compile(
     r"while|body|cond|body_pred|branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map"
@@ -73,7 +75,7 @@ class Program:
             "output_bytes": sum(math.prod(dims) * _item_size(dtype) for dtype, dims in outputs),
             "sources": list(dict.fromkeys(filter(None, map(_path, parts or [found])))),
         }
-        scopes = [scope for scope in op_scopes(path)[1:] if not _NO_LAYER.fullmatch(scope)]
+        scopes = [scope for scope in op_scopes(_REPEATED.sub("", path))[1:] if not _NO_LAYER.fullmatch(scope)]
         return Instruction(opcode, scopes, "transpose(" in path, {k: v for k, v in detail.items() if v})
 
     def _parts(self, fusion: Message) -> list[Message]:

@@ -20,7 +20,7 @@ _LOOKS = 5
 class Traffic:
     def __init__(self) -> None:
         self.callers: set[int] = set()  # the threads that are inside a call
-        self._unfinished: deque[Any] = deque()  # one result of each call that was dispatched
+        self._unfinished: deque[tuple[object, Any]] = deque()  # each call's source, and one of its results
         self._is_held = False
         self._gate = threading.RLock()
         self._pruning = threading.Lock()
@@ -29,7 +29,7 @@ class Traffic:
         """For those from before we watched. Where the program dropped the result, only busy threads tell."""
         if not xla_bridge.backends_are_initialized():  # asking for arrays would start them
             return
-        self._unfinished.extend(array for array in jax.live_arrays() if not _is_ready(array))
+        self._unfinished.extend((None, array) for array in jax.live_arrays() if not _is_ready(array))
         # Several looks, since work may pass from one thread to another during a look.
         wait_until(lambda: not any(_is_native_thread_busy() for _ in range(_LOOKS)), _UNSEEN_PATIENCE_SECONDS)
 
@@ -41,19 +41,28 @@ class Traffic:
             with self._gate:
                 self.callers.add(thread)
 
-    def expect(self, result: Any) -> None:
+    def expect(self, source: object, result: Any) -> None:
         while type(result) is tuple and result:
             result = result[-1]
         if type(result) is not ArrayImpl:
             result = next((leaf for leaf in jax.tree.leaves(result) if type(leaf) is ArrayImpl), None)
         if result is not None and not _is_ready(result):
             self.prune()
-            self._unfinished.append(result)
+            self._unfinished.append((source, result))
+
+    def keep_pace(self, source: object) -> None:
+        """Waits for the source's latest call. A loop that ran ahead would have steps that take no time."""
+        for earlier, result in reversed(self._unfinished.copy()):
+            if earlier == source:
+                # A failure is raised again when the program asks for the result.
+                with contextlib.suppress(Exception):
+                    result.block_until_ready()
+                return
 
     def prune(self) -> None:
         """Lets go of the finished results, whose memory would otherwise stay in use."""
         with self._pruning:
-            while self._unfinished and _is_ready(self._unfinished[0]):
+            while self._unfinished and _is_ready(self._unfinished[0][1]):
                 self._unfinished.popleft()
 
     @contextlib.contextmanager

@@ -94,7 +94,7 @@ class SessionProbe(Probe):
 
     def _release_dropped(self) -> None:
         for session in self._known():
-            if session.is_dropped and self._sessions.pop(id(session.engine), None):
+            if session.is_dropped and self._sessions.pop(id(session.engine), None) is not None:
                 session.flush()
                 session.close()
 
