@@ -64,7 +64,8 @@ class Watcher:
 
         numbers = range(1, len(shown) + 1)  # a part each, in this order
         [(newest,)] = store.rows(
-            "SELECT max(start + dur) FROM (SELECT start, dur FROM spans UNION ALL SELECT start, dur FROM samples)"
+            "SELECT max(start + dur) FROM "
+            "(SELECT start, dur FROM spans UNION ALL SELECT start, dur FROM samples)"
         )
         latest = Selection.of(numbers, ((newest or 0) - WINDOW_NS, (newest or 0) + 1))
         selection = steady_selection(store, *recent) if recent else latest
@@ -73,7 +74,9 @@ class Watcher:
         memory = _memory(store, windows)
         for number, status in zip(numbers, shown, strict=True):
             row = _process_row(status) | _pace(store, by_process.get(number))
-            glance.processes.append(row | {"memory": memory.get(number, [])})
+            # Nothing follows tensors during a pause, so what is alive now is unknown.
+            stale = {"live_bytes": None} if status.state in ("paused", "failed") else {}
+            glance.processes.append(row | {"memory": [device | stale for device in memory.get(number, [])]})
         glance.stalled = any(map(_has_stalled, glance.processes))
 
         step_count = sum(len(steps) - steps.warm_up for steps in recent)
@@ -104,7 +107,7 @@ def _worth_reading(statuses: list[Status]) -> list[Status]:
         ended = sorted(ended, key=_size, reverse=True)[MOST_ENDED_CHILDREN:]
     left_out = {status.folder for status in ended}
     if any(not status.is_over for status in statuses):
-        # A rank that died stays in view, but not the programs that a script ran earlier or a restart replaced.
+        # A rank that died stays in view, but not one that a restart replaced, nor an earlier program.
         going = {
             status.process.rank for status in statuses if not status.is_over and not status.process.is_child
         }

@@ -62,9 +62,8 @@ def ctl(
         print_json({"state": wanted, "processes": len(running), "switched": switched, "warnings": warnings})
         return
     if running:
-        print(
-            f"{wanted.capitalize()}: {switched:,} of {len(running):,} running process{'es' * (len(running) > 1)}."
-        )
+        noun = "process" if len(running) == 1 else "processes"
+        print(f"{wanted.capitalize()}: {switched:,} of {len(running):,} running {noun}.")
     else:
         print(f"No process is running in {capture}. Any that starts will be {wanted}.")
     sys.stdout.flush()

@@ -71,8 +71,8 @@ def overall_section(comparison: Comparison) -> Section:
     ]
     machine = comparison.overall[0].get("machine_share") or 0
     notes = [
-        f"Operators that do the same work took {abs(machine):.0%} {'more' if machine > 0 else 'less'} time in "
-        "B, as on a machine of another speed. Verdicts allow for that."
+        f"Operators that do the same work took {abs(machine):.0%} {'more' if machine > 0 else 'less'} time "
+        "in B, as on a machine of another speed. Verdicts allow for that."
     ]
     rows = [row for row in comparison.overall if row["a"] is not None or row["b"] is not None]
     return Section("", columns, rows, notes if abs(machine) >= _NOTABLE_MACHINE_SHARE else [])

@@ -1,5 +1,6 @@
 """One screen about a running job."""
 
+import itertools
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -10,10 +11,10 @@ from opscope.analysis.layers import layer_label
 from opscope.analysis.live import Glance
 from opscope.analysis.result import Row
 from opscope.report.function_layout import WHERE, state_columns
-from opscope.report.grid import Column, column
+from opscope.report.grid import Column, column, format_value, shorten
 from opscope.report.memory_layout import has_several_models
 from opscope.report.terminal import Section, render
-from opscope.units import counted, format_bytes, format_time
+from opscope.units import counted, format_time
 
 USUAL_ROWS = 10
 _MOST_ROWS = 25
@@ -22,11 +23,13 @@ _PART_TITLES = {"forward": "Fwd", "backward": "Bwd", "optimizer": "Opt", "commun
 
 def screen(glance: Glance, capture: str, width: int, height: int, top: int | None, styled: bool) -> str:
     """As many rows as the terminal has room for."""
-    for count in range(min(top or _MOST_ROWS, height), 0, -1):
-        lines = render(sections(glance, capture, count), width, styled).split("\n")
-        if len(lines) <= height:
-            break
-    return "\n".join(lines[:height])
+    shortest = sections(glance, capture, 1)
+    candidates = itertools.chain(
+        (sections(glance, capture, count) for count in range(min(top or _MOST_ROWS, height), 1, -1)),
+        (shortest[:kept] for kept in range(len(shortest), 0, -1)),
+    )
+    texts = (render(candidate, width, styled) for candidate in candidates)
+    return next((text for text in texts if text.count("\n") < height), shorten(_headline(glance), width))
 
 
 def sections(glance: Glance, capture: str, count: int | None) -> list[Section]:
@@ -144,5 +147,7 @@ def _share(part: str) -> Column:
 def _memory(key: str, title: str, optional: int) -> Column:
     """Of the process's fullest device."""
     return Column(
-        title, lambda row: format_bytes(row["memory"][0][key]) if row["memory"] else "-", optional=optional
+        title,
+        lambda row: format_value(key, row["memory"][0][key]) if row["memory"] else "-",
+        optional=optional,
     )

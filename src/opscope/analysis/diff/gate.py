@@ -14,7 +14,7 @@ _GRAVEST_FIRST: tuple[Outcome, ...] = ("failed", "cannot judge", "inconclusive",
 
 
 class Gate(NamedTuple):
-    """`cannot judge`: the sources hold too little. `inconclusive`: B was slower, but the machine may be why."""
+    """`cannot judge`: the sources hold too little. `inconclusive`: the machine may be why B was slower."""
 
     percent: float
     outcome: Outcome

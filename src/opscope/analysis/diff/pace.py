@@ -59,7 +59,7 @@ def measure_pace(a: Side, b: Side) -> Pace:
         return min(max(ratio, 1 / limit), limit)
 
     def typical(first: _Reading, second: _Reading) -> float:
-        # A part may follow the machine as arithmetic does, as the interpreter does, or like a wait not at all.
+        # A part may follow the machine as arithmetic does, as the interpreter does, or not at all.
         factors = [1, machine(first.witnesses, second.witnesses)]
         factors += [machine(first.witnesses[kind], second.witnesses[kind]) for kind in kinds]
         low, high = np.sort([first.parts * min(factors), first.parts * max(factors)], axis=0)
@@ -132,7 +132,8 @@ def _parts(a: Side, b: Side, before: Series, after: Series) -> tuple[Floats, Flo
         in_layers = operators.regrouped(lambda key: key[:1]).of(layers.keys).values
         known = np.vstack([operators.values, np.maximum(layers.values - in_layers, 0)])
         parts.append(np.vstack([known, step - known.sum(0)]))
-    # Work that runs side by side, or on a device, is no part of the step. Uneven work has no quick runs to sum.
+    # Work that runs side by side, or on a device, is no part of the step.
+    # Work that skips steps has no quick runs to sum.
     overlaps = any(np.median(own[-1]) < 0 for own in parts) or _uses_device(a) or _uses_device(b)
     if overlaps or not _alike_steps(before, after):
         return steps[0][None], steps[1][None]
@@ -164,7 +165,7 @@ def _alike(before: Series, after: Series, measure: str = "counts") -> NDArray[np
 
 
 def _runs_alike(a: Side, b: Side) -> bool:
-    """Another framework version or fewer threads slow every operator for real, and on a GPU they only queue work."""
+    """A new version or fewer threads can slow every operator for real. On a GPU, they only queue work."""
     return not _uses_device(a) and not _uses_device(b) and _setting(a) == _setting(b)
 
 

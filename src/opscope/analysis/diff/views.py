@@ -123,7 +123,7 @@ def by_function(a: Side, b: Side) -> View:
     view = View(*_merged_by(series(a), series(b), lambda key: key[0]), describe, NO_SAMPLES, counted=traced)
     if not traced and seen:
         view.warnings.append(
-            "Times are estimates from sampled stacks, and your functions include the libraries that they call."
+            "Times are estimates from sampled stacks. Your functions include the libraries that they call."
         )
     return view
 
