@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import dataloader, get_worker_info
+from torch.utils.data._utils import fetch
 
 from opscope import _native
 from opscope.capture.format import Feature
@@ -39,6 +40,11 @@ class StructureProbe(Probe):
         self.watch(
             dataloader._BaseDataLoaderIter.__next__, Phase.DATA, events.define_name("data", "DataLoader")
         )
+        # A worker may be gone before the next round of `tend`.
+        for fetcher in (fetch._BaseDatasetFetcher, fetch._IterableDatasetFetcher):
+            self.watch(
+                fetcher.__init__, Phase.NONE, describe=guarded("a worker's name")(lambda _: self.tend())
+            )
         self._watch_backward()
         self._watch_optimizers()
 
