@@ -1,4 +1,4 @@
-"""advice_programs.py KIND before|after STEPS: a program with one problem, or the same with the advice followed.
+"""advice_programs.py KIND before|after STEPS: a program with one problem, or with the advice followed.
 
 It prints what the advice should lower: seconds for the steps after the first, or KiB of peak memory.
 """
@@ -67,10 +67,10 @@ def dispatch_bound() -> Iterator[None]:
 
 
 def dominant_layer() -> Iterator[None]:
-    """A depthwise convolution followed by a 1x1."""
-    wide = nn.Conv2d(32, 32, 13, padding=6, groups=32 if FIXED else 1)
+    """A smaller kernel."""
+    wide = nn.Conv2d(32, 32, 5 if FIXED else 13, padding="same")
     layers = [nn.Conv2d(32, 32, 3, padding=1) for _ in range(4)]
-    model = nn.Sequential(*layers[:2], wide, *([nn.Conv2d(32, 32, 1)] if FIXED else []), *layers[2:])
+    model = nn.Sequential(*layers[:2], wide, *layers[2:])
     inputs = torch.randn(8, 32, 16, 16)
     return train(model, lambda _: model(inputs).mean())
 

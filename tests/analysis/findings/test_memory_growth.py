@@ -74,8 +74,8 @@ def test_no_leak(keeps):
 
 
 def test_a_short_run_says_that_memory_was_not_judged():
-    explanation = judge(lambda step: (MIB, None), steps=8)
-    assert not explanation.findings and "needs 8 steady steps" in explanation.warnings[0]
+    explanation = judge(lambda step: (MIB, None), steps=6)
+    assert not explanation.findings and "needs 6 steady steps" in explanation.warnings[0]
 
 
 def holder(name, born, **facts):

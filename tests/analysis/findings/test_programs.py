@@ -46,6 +46,7 @@ LEAKS = {
     "inside_a_layer": ("model.tap.memory", 128),
     "now_and_then": ("snapshots", 207),
     "beside_a_queue": ("kept", 128),
+    "joined": ("bank.features", 128),
     "quick_inference": ("results", 32),
 }
 
@@ -88,6 +89,11 @@ def test_a_leak_has_its_holder_its_line_and_its_rate(verdict_on, case):
 def test_a_bounded_store_that_still_fills_is_named(verdict_on):
     (warning,) = verdict_on("unfilled_queue").warnings
     assert warning.startswith("recent was still filling") and "200 items" in warning
+
+
+def test_slow_logging_is_mentioned(verdict_on):
+    (warning,) = verdict_on("slow_logging_is_no_input").warnings
+    assert "outside the model" in warning and "report_progress" in warning
 
 
 @needs_shared

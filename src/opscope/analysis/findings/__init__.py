@@ -7,6 +7,7 @@ import numpy as np
 
 from opscope.analysis.device import device_work
 from opscope.analysis.findings import (
+    chores,
     device_idle,
     dispatch_bound,
     dominant_layer,
@@ -32,7 +33,6 @@ _MOST_PROCESSES = 8  # whose own timelines are searched; ranks run the same code
 _EXPLAINS = {
     "recompilation": {"dominant-layer", "input-bound", "dispatch-bound", "gc-pause"},
     "dispatch-bound": {"dominant-layer"},
-    "gc-pause": {"dominant-layer"},
 }
 _NEEDS = {
     "allocations": "memory-growth (no tensor memory)",
@@ -71,6 +71,7 @@ def _explain(store: Store) -> Explanation:
     scope = f"{counted(steps, 'step')} of {pace}{f' on each of {ranks} ranks' if ranks > 1 else ''}"
     warnings = list(dict.fromkeys(warnings))
     if not findings:
+        warnings += filter(None, [chores.remark(longest)])
         return Explanation("healthy", f"Healthy: no problem found in {scope}.", steps, warnings=warnings)
     return Explanation(
         "problems", f"{counted(len(findings), 'problem')} in {scope}.", steps, findings, warnings
@@ -112,10 +113,17 @@ def _of(run: Run, found: Iterable[Finding | None]) -> Iterator[Finding]:
 
 def _causes(found: list[Finding]) -> list[Finding]:
     effects = {kind for finding in found for kind in _EXPLAINS.get(finding.kind, ())}
-    shares = {finding.kind: finding.share for finding in found}
-    # A function that builds a batch out of tiny operators is reported once, as input.
-    if shares.get("input-bound", 0) + shares.get("dispatch-bound", 0) > 1:
-        effects.add("dispatch-bound")
+    by_kind = {finding.kind: finding for finding in found}
+    loading, flood, pauses, layer = map(
+        by_kind.get, ("input-bound", "dispatch-bound", "gc-pause", "dominant-layer")
+    )
+    # One function is reported once: as input if it builds batches, whether of tiny operators or of garbage.
+    if loading and flood and loading.share + flood.share > 1:
+        effects.add(flood.kind)
+    if loading and pauses and loading.where.function == pauses.where.function:
+        effects.add(pauses.kind)
+    if layer and pauses and layer.where.function == pauses.where.function:
+        effects.add(layer.kind)
     return [finding for finding in found if finding.kind not in effects]
 
 

@@ -103,20 +103,22 @@ def _read(run: Run) -> _Operators | None:
     store = run.store
     outermost = (
         f"FROM spans WHERE {one_of('track', run.threads)} AND depth = 0 "
-        f"AND {one_of('name', names_of_kind(store, SpanKind.OPERATOR))} AND start >= ? AND start < ?"
+        f"AND {one_of('name', names_of_kind(store, SpanKind.OPERATOR))}"
     )
-    ((count,),) = store.rows(f"SELECT count(*) {outermost}", run.steps.steady_window)
+    ((count,),) = store.rows(
+        f"SELECT count(*) {outermost} AND start BETWEEN {run.start[0]} AND {run.end.max()}"
+    )
     if 2 * count < thresholds.FLOOD_OPERATORS * len(run.start):
         return None
     steps = min(max(_MOST_OPERATORS * len(run.start) // count, 3), _MOST_STEPS, len(run.start))
     chosen = slice((len(run.start) - steps) // 2, (len(run.start) + steps) // 2)
     first, last = run.start[chosen], run.end[chosen]
     rows = store.columns(
-        f"SELECT start, dur, name, layer, track {outermost}", (int(first[0]), int(last.max()))
+        f"SELECT start, dur, name, layer, track {outermost} AND start BETWEEN {first[0]} AND {last.max()}"
     )
     # Another thread's operators, such as a producer's, are not on the step's path. Backward's are.
-    kept = np.isin(rows["track"], run.stepping_tracks) | run.during(Phase.BACKWARD).contains(rows["start"])
-    kept = np.flatnonzero(kept & run.moments.contains(rows["start"]))
+    on_path = np.isin(rows["track"], run.stepping_tracks) | run.during(Phase.BACKWARD).contains(rows["start"])
+    kept = np.flatnonzero(on_path & run.moments.contains(rows["start"]))
     if not len(kept):
         return None
     order = kept[np.argsort(rows["start"][kept], kind="stable")]

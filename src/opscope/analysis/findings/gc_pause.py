@@ -7,19 +7,28 @@ import numpy as np
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.finding import Finding
 from opscope.analysis.findings.run import Run
+from opscope.analysis.intervals import Intervals
 from opscope.kinds import Phase
 from opscope.units import counted, format_share, format_time
 
 
-def find(run: Run) -> Finding | None:
-    # A compiler's garbage is part of compiling, and a pause costs nothing while the device has work.
-    pauses = run.during(Phase.GC) - run.during(Phase.COMPILE) - run.device_busy
-    lost = run.per_step(pauses)
-    # Any program has a full collection now and then, which may outweigh a short run.
+def _pauses(run: Run) -> Intervals:
+    """A compiler's garbage is part of compiling, and a pause costs nothing while the device has work."""
+    return run.during(Phase.GC) - run.during(Phase.COMPILE) - run.device_busy
+
+
+def pauses_recur(run: Run) -> bool:
+    """Any program has a full collection now and then, which may outweigh a short run."""
+    lost = run.per_step(_pauses(run))
     rest = np.argsort(lost)[:-2]
-    share = run.share(lost)
-    if min(share, lost[rest].sum() / max(run.dur[rest].sum(), 1)) < thresholds.GC_SHARE:
+    return bool(lost[rest].sum() >= thresholds.GC_SHARE * max(run.dur[rest].sum(), 1))
+
+
+def find(run: Run) -> Finding | None:
+    if not pauses_recur(run):
         return None
+    pauses = _pauses(run)
+    share = run.share(run.per_step(pauses))
     phases = run.phases
     rows = (phases.phase == Phase.GC) & run.moments.contains(phases.start)
     names = run.store.dimensions.names

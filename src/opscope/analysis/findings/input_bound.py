@@ -59,8 +59,9 @@ def _explain(
         return "No stacks were sampled, so the slow function is unknown.", advice, Where()
     state = "asleep or in I/O" if culprit.waiting > 0.5 else "computing"
     whose = "the workers' busy time" if elsewhere else "that, in the main process"
+    caller = f" It is called from {culprit.caller}." if is_users and culprit.caller else ""
     return (
-        f"{culprit.where.function} has {format_share(culprit.share)} of {whose}, mostly {state}.",
+        f"{culprit.where.function} has {format_share(culprit.share)} of {whose}, mostly {state}.{caller}",
         _advice(culprit, is_users, bool(elsewhere), has_loader),
         culprit.where if is_users or elsewhere else culprits.place(run.store, own),
     )

@@ -1,13 +1,13 @@
 """Tensors pile up from step to step."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity
 from opscope.analysis.findings.finding import Finding, Where
+from opscope.analysis.findings.growth import Old, growing_frames, growth_per_step, old_tensors
 from opscope.analysis.findings.run import Run, fact
 from opscope.analysis.intervals import Times
 from opscope.analysis.selection import one_of
@@ -15,39 +15,15 @@ from opscope.analysis.stacks import stack_of
 from opscope.kinds import Phase, SampleState
 from opscope.units import counted, format_bytes, format_share
 
-# A tensor is old once it has outlived this many steps after its own. Gradients, the last batch and the last
-# loss never are, so the old bytes are free of the noise that batches of different sizes make.
-_AGE = 2
-
-
-class _Old(NamedTuple):
-    """The tensors of one device that grew old, made in the steady steps."""
-
-    start: Times
-    size: Times
-    frame: Times
-    phase: Times
-    born: Times  # in this step
-    died: Times  # in this step, or the number of steps if it outlived them
-
 
 def find(run: Run, warnings: list[str]) -> Finding | None:
     if not run.store.row_counts["allocations"] or len(run.start) < thresholds.LEAST_GROWTH_STEPS:
         return None
-    end = np.maximum.accumulate(run.end)
-    rows = run.store.columns(
-        f"""SELECT device, start, bytes, frame, phase, freed FROM allocations
-            WHERE {one_of("track", _tracks(run))} AND earlier = 0
-              AND start BETWEEN {run.start[0]} AND {end[-1]}
-              AND freed - {int((end[_AGE:] - end[:-_AGE]).min())} >= start"""
-    )
-    born, died = np.searchsorted(end, rows["start"]), np.searchsorted(end, rows["freed"])
-    found = []
-    for device in np.unique(rows["device"]).tolist():
-        here = (rows["device"] == device) & (died > born + _AGE)
-        old = _Old(*(rows[key][here] for key in ("start", "bytes", "frame", "phase")), born[here], died[here])
-        if rate := _growth_per_step(old, len(end)):
-            found.append(_describe(run, device, old, rate, warnings))
+    found = [
+        _describe(run, device, old, rate, warnings)
+        for device, old in old_tensors(run, _tracks(run))
+        if (rate := growth_per_step(old, len(run.start)))
+    ]
     return max(filter(None, found), key=lambda finding: finding.figures["bytes_per_step"], default=None)
 
 
@@ -55,49 +31,14 @@ def _tracks(run: Run) -> list[int]:
     return [n for n, track in run.store.dimensions.tracks.items() if track.process == run.steps.process]
 
 
-def _growth_per_step(old: _Old, steps: int) -> int:
-    """0 unless the old bytes set new records to the very end, and at an even pace."""
-    changes = np.bincount(old.born + _AGE, old.size, steps + 1) - np.bincount(old.died, old.size, steps + 1)
-    level = np.cumsum(changes)[_AGE:steps]
-    rise = np.diff(np.maximum.accumulate(np.concatenate([[0], level])))
-    typical = np.sort(rise)[-thresholds.LEAST_RISES]
-    if not typical or level[-1] < thresholds.KEPT_PACE * rise.sum():
-        return 0
-    # What is made once or twice, such as a lazy buffer, is no growth, however large. And a few bytes in
-    # every step, such as a list of losses, must not hide the pattern of what matters.
-    record = np.cumsum(np.minimum(rise, typical))
-    rises = np.flatnonzero(rise > typical / 100)
-    gaps = np.diff(rises)
-    pace = np.diff(record[rises]) / gaps
-    half = len(pace) // 2
-    early, late = float(np.median(pace[:half])), float(np.median(pace[half:]))
-    rate = float(record[rises[-1]] - record[rises[half]]) / float(rises[-1] - rises[half])
-    goes_on = len(level) - 1 - rises[-1] <= np.quantile(gaps[half:], 0.9)
-    is_lasting = 4 * (rises[-1] - rises[0]) >= len(level)
-    is_large = rate >= thresholds.GROWTH_PER_STEP_BYTES or record[-1] >= thresholds.GROWTH_IN_ALL_BYTES
-    keeps_pace = min(late, rate) >= thresholds.KEPT_PACE * early or _ends_evenly(record)
-    return round(rate) if goes_on and is_lasting and is_large and keeps_pace else 0
-
-
-def _ends_evenly(record: NDArray[Any]) -> bool:
-    """The last two quarters grow alike. A leak may be slower than a cache that filled before it showed."""
-    quarter = max(len(record) // 4, 2)
-    third, fourth = np.diff(record[[-1 - 2 * quarter, -1 - quarter, -1]])
-    return bool(third and abs(fourth - third) <= third / 20)
-
-
-def _describe(run: Run, device: int, old: _Old, rate: int, warnings: list[str]) -> Finding | None:
+def _describe(run: Run, device: int, old: Old, rate: int, warnings: list[str]) -> Finding | None:
     store, steps = run.store, len(run.start)
-    growing = _growing_frames(old, steps)
-    kept = (old.died >= steps) & np.isin(old.frame, list(growing))
+    growing = growing_frames(old, steps)
+    kept = ((old.died >= steps) | old.joined) & np.isin(old.frame, list(growing))
     holder = _holder(run, old.start[kept])
-    name, limit = fact(holder, "name", str), fact(holder, "limit", int)
-    if limit is not None or fact(holder, "is_dataset_cache", bool):
-        bound = "each example of the dataset" if limit is None else counted(limit, "item")
-        warnings.append(
-            f"{name} was still filling, by {format_bytes(rate)} a step. "
-            f"It has room for {bound}, so it is no leak."
-        )
+    name = fact(holder, "name", str)
+    if bound := _bound(holder):
+        warnings.append(f"{name} was still filling, by {format_bytes(rate)} a step. It is no leak: {bound}.")
         return None
     ((live,),) = store.rows(
         f"SELECT sum(bytes) FROM allocations WHERE {one_of('track', _tracks(run))} AND device = {device} "
@@ -127,14 +68,12 @@ def _describe(run: Run, device: int, old: _Old, rate: int, warnings: list[str]) 
     )
 
 
-def _growing_frames(old: _Old, steps: int) -> dict[int, int]:
-    """The stacks whose old bytes rose in the later half of the run, and by how much."""
-    frames, index = np.unique(old.frame, return_inverse=True)
-    middle = (steps + _AGE) // 2
-    then, now = ((old.born + _AGE <= step) & (old.died > step) for step in (middle - 1, steps - 1))
-    grown = np.bincount(index, old.size * (now.astype(np.int64) - then))
-    rising = grown > max(grown.max(), 0) / 100
-    return dict(zip(frames[rising].tolist(), grown[rising].astype(np.int64).tolist(), strict=True))
+def _bound(holder: dict[str, Any] | None) -> str | None:
+    if (limit := fact(holder, "limit", int)) is not None:
+        return f"it has room for {counted(limit, 'item')}"
+    if fact(holder, "is_dataset_cache", bool):
+        return "it is a dataset's cache of its examples"
+    return "the code that adds to it also takes from it" if fact(holder, "is_trimmed", bool) else None
 
 
 def _holder(run: Run, births: Times) -> dict[str, Any] | None:
@@ -154,7 +93,7 @@ def _holder(run: Run, births: Times) -> dict[str, Any] | None:
             # Several variables may lead into one long graph. The one that is added to is its holder.
             return max(
                 (holder for holder in matching if 2 * fact(holder, "bytes", int, 0) >= most),
-                key=lambda holder: (bool(holder.get("lines")), holder.get("limit") is None),
+                key=lambda holder: (bool(holder.get("lines")), not _bound(holder)),
                 default=None,
             )
     return None
@@ -195,6 +134,10 @@ def _advice(holder: dict[str, Any] | None, in_graph: bool) -> str:
         return (
             f"Store in {name} the value's .item() or .detach() and not the tensor itself, and run "
             "evaluation under torch.no_grad()."
+        )
+    if name and fact(holder, "is_tensor", bool):
+        return (
+            f"Keep only what is needed of {name}: a running sum, or its last rows as a slice that is cloned."
         )
     if name:
         return (

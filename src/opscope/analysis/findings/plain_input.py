@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity, function_of
+from opscope.analysis.findings.gc_pause import pauses_recur
 from opscope.analysis.findings.run import Run
 from opscope.analysis.intervals import Intervals, Times
 from opscope.analysis.selection import names_of_kind, one_of
@@ -37,13 +38,16 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
         functions = [function_of(run.store, frame) for frame in own]
         names = [f.name.rpartition("<locals>.")[2] for f in functions if f.origin == Origin.USER]
         words = [word.lower() for name in names[:1] for word in _WORDS.findall(name)]
-        if any(map(_OF_CHORES.match, words)) or any(_LIBRARY_CHORES.search(f.file) for f in functions):
+        is_chore = any(map(_OF_CHORES.match, words))
+        if any(_LIBRARY_CHORES.search(function.file) for function in functions):
             continue
-        if any(map(_OF_INPUT.match, words)):
+        if any(map(_OF_INPUT.match, words)) and (precedes or not is_chore):
             named.append(activity)
-        elif precedes:
+        elif precedes and not is_chore:
             early.append(activity)
-    making = named + ([] if _is_model_work(run, early, seen, between) else early)
+    # Code that is not named as input, and sets off long collections, is better known for those.
+    is_other_work = pauses_recur(run) or _is_model_work(run, early, seen, between)
+    making = named + ([] if is_other_work else early)
     if not _were_seen_enough(making):
         return lost * 0, []
     share = culprits.total(making) / culprits.total(seen)

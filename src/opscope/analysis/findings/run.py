@@ -1,7 +1,7 @@
 """What the rules share: one process's steady steps, and how to measure against them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ class Run:
 
     store: Store
     steps: Steps
+    _covers: dict[tuple[Phase, ...], Intervals] = field(default_factory=dict, compare=False)
 
     @property
     def process(self) -> Process:
@@ -77,9 +78,12 @@ class Run:
 
     def during(self, *phases: Phase) -> Intervals:
         """Another thread's data or forward phase is not this loop's, but its backward and its pauses are."""
-        anywhere = np.isin(self.phases.phase, [Phase.BACKWARD, Phase.GC])
-        here = np.isin(self.phases.track, self.stepping_tracks)
-        return self.phases.cover(np.isin(self.phases.phase, phases) & (anywhere | here)) & self.moments
+        if phases not in self._covers:
+            anywhere = np.isin(self.phases.phase, [Phase.BACKWARD, Phase.GC])
+            here = np.isin(self.phases.track, self.stepping_tracks)
+            rows = np.isin(self.phases.phase, phases) & (anywhere | here)
+            self._covers[phases] = self.phases.cover(rows) & self.moments
+        return self._covers[phases]
 
     def spans(self, tracks: list[int], condition: str) -> Intervals:
         found = self.store.columns(

@@ -11,7 +11,7 @@ LEAST_SAMPLES = 8  # before sampled stacks alone may blame a function
 TRACED_CALL_NS = 150  # what --python adds to a call, which is taken off the time of Python code
 
 # memory-growth
-LEAST_GROWTH_STEPS = 8
+LEAST_GROWTH_STEPS = 6
 LEAST_RISES = 3
 GROWTH_PER_STEP_BYTES = 16 * 1024
 GROWTH_IN_ALL_BYTES = 32 * 1024 * 1024  # growth this large counts however slow it is
@@ -52,3 +52,6 @@ GC_SHARE = 0.15
 # thread-oversubscription
 THREADS_PER_CPU = 1.5
 QUEUED_SHARE = 0.25
+
+# No finding, but a warning
+CHORE_SHARE = 0.5

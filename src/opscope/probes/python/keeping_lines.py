@@ -22,6 +22,7 @@ _ADDERS = frozenset(
         "heappush",
     ]
 )
+_TAKERS = frozenset(["pop", "popleft", "popitem", "heappop"])
 _MOST_CODES = 64
 
 
@@ -46,19 +47,24 @@ def codes_in(values: Iterable[object]) -> Iterator[types.CodeType]:
                 yield from codes_in(m for m in attributes(base).values() if type(m) is types.FunctionType)
 
 
-def keeping_lines(name: str, codes: Iterable[types.CodeType]) -> list[Line]:
-    """Lines like `name.append(x)`, `name[key] = x`, `name += x` and `name = f(name)`."""
+def keeping_lines(name: str, codes: Iterable[types.CodeType]) -> tuple[list[Line], bool]:
+    """Lines like `name.append(x)`, `name[key] = x`, `name += x` and `name = f(name)`.
+
+    Also whether each function with such a line takes items out again, as a bounded store's does.
+    """
     mentioning = [
         code
         for code in dict.fromkeys(codes)
         if name in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars)
     ]
-    return [
-        Line(getattr(code, "co_qualname", code.co_name), code.co_filename, line)
-        for code in mentioning[:_MOST_CODES]
-        for line, facts in _facts_by_line(code, name).items()
-        if "loads" in facts and facts & {"adds", "stores"}
-    ]
+    lines, trims = [], []
+    for code in mentioning[:_MOST_CODES]:
+        uses = {line: facts for line, facts in _facts_by_line(code, name).items() if "loads" in facts}
+        function = getattr(code, "co_qualname", code.co_name)
+        if adding := [line for line, facts in uses.items() if facts & {"adds", "stores"}]:
+            lines += [Line(function, code.co_filename, line) for line in adding]
+            trims.append(any("takes" in facts for facts in uses.values()))
+    return lines, bool(trims) and all(trims)
 
 
 def _facts_by_line(code: types.CodeType, name: str) -> dict[int, set[str]]:
@@ -69,12 +75,14 @@ def _facts_by_line(code: types.CodeType, name: str) -> dict[int, set[str]]:
         operation, argument = instruction.opname, instruction.argval
         if operation == "STORE_SUBSCR":
             facts[line].add("adds")
+        elif operation == "DELETE_SUBSCR":
+            facts[line].add("takes")
         elif operation.startswith(("LOAD_", "STORE_")) and "CONST" not in operation:
             # Python 3.13 joins two instructions, as in STORE_FAST_LOAD_FAST, and pairs their arguments.
             verbs = [word for word in operation.split("_") if word in ("LOAD", "STORE")]
             for verb, word in zip(verbs, argument if type(argument) is tuple else [argument], strict=False):
                 if word == name:
                     facts[line].add("loads" if verb == "LOAD" else "stores")
-                elif word in _ADDERS:
-                    facts[line].add("adds")
+                elif word in _ADDERS | _TAKERS:
+                    facts[line].add("adds" if word in _ADDERS else "takes")
     return facts

@@ -28,7 +28,7 @@ _CLOSED = (
     int,
     float,
 )
-_CAPACITIES = ("capacity", "maxlen", "max_len", "maxsize", "max_size", "buffer_size", "limit")
+_CAPACITIES = ("capacity", "maxlen", "maxsize", "max_size", "max_items", "max_entries", "buffer_size")
 _LRU_CACHE = type(functools.lru_cache(len))
 
 

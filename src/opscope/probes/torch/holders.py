@@ -3,15 +3,13 @@
 It has to happen while the program runs: its locals are gone at exit, and it may be killed.
 """
 
-import bisect
 import gc
 import time
 import types
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
@@ -22,14 +20,14 @@ from opscope.probes.checkups import CheckupProbe
 from opscope.probes.python import references
 from opscope.probes.python.keeping_lines import Line, codes_in, keeping_lines
 from opscope.probes.python.references import Reached
+from opscope.probes.torch.suspects import Live, Suspects
 from opscope.recorder import notes
 
 _LEAST_BYTES = 48 * 1024  # that have outlived two steps, before a search is worth its time
 _MOST_OBJECTS = 30_000  # in one search
-_MOST_NODES = 20_000  # of autograd graphs, in one search
-_MOST_NODES_OF_A_VARIABLE = 4_000
-_MOST_SUSPECTS = 50_000
-_REST = 200  # after a check that took long, this many times as long passes before the next
+_SWELLINGS = 3
+_BRIEF = 0.02  # seconds; for each that a check takes beyond these, _REST pass before the next
+_REST = 100
 _MOST_HOLDERS = 4
 _WITNESSES = 8
 
@@ -43,80 +41,38 @@ class HolderProbe(CheckupProbe):
         self._explained_until = 0  # older tensors are start-up, or have had their search
         self._next_search = 6  # steps
         self._resting_until = 0.0
+        self._sizes: dict[int, tuple[int, int]] = {}  # by frame: the latest size, and how often it has risen
 
     def check(self) -> None:
         if not _native.features() & Feature.MEMORY:
             return
-        now, began = _native.now(), time.monotonic()
+        now, began, spent = _native.now(), time.monotonic(), time.thread_time()
         self._explained_until = self._explained_until or now
-        if self.steps >= self._next_search and len(self._checked) > 1 and began >= self._resting_until:
-            old = _native.live_tensors(self._explained_until, self._checked[-2])
-            suspects = _Suspects(old, list(self._checked))
-            self._resting_until = began + _REST * max(time.monotonic() - began - 0.005, 0)
-            # What one step left behind is lazy start-up. Growth has tensors of several ages.
-            everything = range(len(suspects.tensors))
-            if suspects.differ_in_age(everything) and sum(size for _, _, size, _ in old) >= _LEAST_BYTES:
-                self._explained_until, self._next_search = self._checked[-2], 2 * self.steps
-                _search(suspects)
+        if self._checked and began >= self._resting_until:
+            swelling = self._swelling()
+            if self.steps >= self._next_search and len(self._checked) > 1:
+                old = _native.live_tensors(self._explained_until, self._checked[-2])
+                self._consider(Suspects(old, swelling, list(self._checked)))
+            self._resting_until = began + _REST * max(time.thread_time() - spent - _BRIEF, 0)
         self._checked.append(now)
 
+    def _swelling(self) -> list[Live]:
+        """New tensors from a line whose tensor was larger at each of the last checks, as with `cat`."""
+        largest: dict[int, Live] = {}
+        for tensor in _native.live_tensors(self._checked[-1]):
+            if tensor[2] >= _LEAST_BYTES and tensor[2] > largest.setdefault(tensor[3], tensor)[2]:
+                largest[tensor[3]] = tensor
+        before, self._sizes = self._sizes, {}
+        for frame, (_, _, size, _) in largest.items():
+            last, rises = before.get(frame, (size, 0))
+            self._sizes[frame] = size, rises + 1 if size > last else 0
+        return [tensor for frame, tensor in largest.items() if self._sizes[frame][1] >= _SWELLINGS]
 
-class _Suspects:
-    """Old tensors, to be found by any address inside them."""
-
-    def __init__(self, tensors: list[tuple[int, int, int, int]], checked: list[int]) -> None:
-        self.tensors = sorted(tensors[:_MOST_SUSPECTS])
-        self._checked = checked
-        self._addresses = [address for address, *_ in self.tensors]
-        self._saved_names: dict[type, list[str]] = {}
-        self._nodes_left = _MOST_NODES
-
-    def size(self, some: Iterable[int]) -> int:
-        return sum(self.tensors[at][2] for at in some)
-
-    def differ_in_age(self, some: Iterable[int]) -> bool:
-        return len({bisect.bisect(self._checked, self.tensors[at][1]) for at in some}) > 1
-
-    def behind(self, tensor: Any) -> Iterator[int]:
-        """The suspect that has this tensor's data, if any."""
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-            return
-        try:
-            # `data_ptr` would copy a tensor that shares its data until it is written to.
-            address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)(tensor)
-        except RuntimeError:
-            return  # it has no plain storage
-        at = bisect.bisect(self._addresses, address) - 1
-        if at >= 0 and address < self._addresses[at] + self.tensors[at][2]:
-            yield at
-
-    def saved_for(self, tensor: Any, visited: set[object]) -> Iterator[int]:
-        """The suspects that the tensor's autograd graph has saved for backward."""
-        if type(tensor) is not torch.Tensor or not tensor.requires_grad:
-            return
-        # Asking a view for its node may make a new one.
-        waiting = deque([(tensor._base if tensor._is_view() else tensor).grad_fn])
-        while waiting and self._nodes_left and len(visited) < _MOST_NODES_OF_A_VARIABLE:
-            node = waiting.popleft()
-            if node is None or node in visited:
-                continue
-            visited.add(node)
-            self._nodes_left -= 1
-            try:
-                waiting.extend(following for following, _ in node.next_functions)
-                for saved in self._saved_by(node):
-                    yield from self.behind(saved)
-            except RuntimeError:
-                continue  # backward has freed it
-
-    def _saved_by(self, node: object) -> Iterator[object]:
-        """`_saved_*` would run the program's unpack hooks, and repeat a checkpointed forward pass."""
-        kind = type(node)
-        if kind not in self._saved_names:
-            self._saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
-        for name in self._saved_names[kind]:
-            raw = getattr(node, name)
-            yield from (getattr(one, "data", None) for one in (raw if type(raw) is tuple else [raw]))
+    def _consider(self, suspects: Suspects) -> None:
+        everything = range(len(suspects.tensors))
+        if suspects.show_growth(everything) and suspects.size(everything) >= _LEAST_BYTES:
+            self._explained_until, self._next_search = self._checked[-2], 2 * self.steps
+            _search(suspects)
 
 
 @dataclass
@@ -129,7 +85,7 @@ class _Held:
     graph_bytes: int = 0
 
 
-def _search(suspects: _Suspects) -> None:
+def _search(suspects: Suspects) -> None:
     # Our many small objects must not set off a collection, which the program would be blamed for.
     collecting = gc.isenabled()
     gc.disable()
@@ -143,7 +99,7 @@ def _search(suspects: _Suspects) -> None:
         notes.note("holders", time_ns=_native.now(), holders=holders)
 
 
-def _find_holders(suspects: _Suspects) -> list[dict[str, object]]:
+def _find_holders(suspects: Suspects) -> list[dict[str, object]]:
     frames = references.running_frames()
     by_variable: defaultdict[int, _Held] = defaultdict(_Held)
     for reached in references.walk(references.variables(frames), torch.Tensor, _MOST_OBJECTS):
@@ -158,13 +114,13 @@ def _find_holders(suspects: _Suspects) -> list[dict[str, object]]:
     return [_describe(held, suspects, frames) for held in ranked[:_MOST_HOLDERS] if held.tensors]
 
 
-def _describe(held: _Held, suspects: _Suspects, frames: Sequence[types.FrameType]) -> dict[str, object]:
+def _describe(held: _Held, suspects: Suspects, frames: Sequence[types.FrameType]) -> dict[str, object]:
     path = _common_path(held, suspects)
     text, name = references.spell(path)
     variable = path[0].variable
     largest = sorted((suspects.tensors[at] for at in held.suspects), key=lambda tensor: -tensor[2])
     owners = [type(reached.value) for reached in path]
-    lines = _lines(name, path, frames)
+    lines, is_trimmed = _lines(name, path, frames)
     if variable.name == "self" and variable.code and not references.is_users(variable.code.co_filename):
         text = f"self.{name}"  # as the user's own class calls it, and not the trainer that led there
     return {
@@ -176,6 +132,7 @@ def _describe(held: _Held, suspects: _Suspects, frames: Sequence[types.FrameType
         "is_tensor": issubclass(owners[-1], torch.Tensor),
         "limit": references.limit_of(path),
         "is_dataset_cache": issubclass(owners[-1], dict) and any(map(_is_indexed_dataset, owners)),
+        "is_trimmed": is_trimmed,
         "born_ns": [born for _, born, _, _ in largest[:_WITNESSES]],
     }
 
@@ -185,8 +142,8 @@ def _is_indexed_dataset(kind: type) -> bool:
     return any(base is Dataset for base in bases) and not any(base is IterableDataset for base in bases)
 
 
-def _common_path(held: _Held, suspects: _Suspects) -> list[Reached]:
-    """To the deepest object that has tensors of several ages, which is the one that collects them."""
+def _common_path(held: _Held, suspects: Suspects) -> list[Reached]:
+    """To the deepest object whose tensors show growth, which is the one that collects them."""
     paths = [(reached.path(), own) for reached, own in held.tensors]
     depth = 1
     while True:
@@ -195,13 +152,13 @@ def _common_path(held: _Held, suspects: _Suspects) -> list[Reached]:
             if len(path) > depth:
                 branches[id(path[depth])] |= own
         heaviest = max(branches, key=lambda branch: suspects.size(branches[branch]), default=None)
-        if heaviest is None or not suspects.differ_in_age(branches[heaviest]):
+        if heaviest is None or not suspects.show_growth(branches[heaviest]):
             return paths[0][0][:depth]
         paths = [(path, own) for path, own in paths if len(path) > depth and id(path[depth]) == heaviest]
         depth += 1
 
 
-def _lines(name: str, path: list[Reached], frames: Sequence[types.FrameType]) -> list[Line]:
+def _lines(name: str, path: list[Reached], frames: Sequence[types.FrameType]) -> tuple[list[Line], bool]:
     """The nearest code that adds to the holder: its owners', its variable's, what runs, and its module's."""
     variable = path[0].variable
     for values in (
@@ -209,6 +166,7 @@ def _lines(name: str, path: list[Reached], frames: Sequence[types.FrameType]) ->
         [variable.code],
         chain((frame.f_code for frame in frames), list(variable.namespace.values())),
     ):
-        if found := keeping_lines(name, codes_in(values)):
-            return found[:_WITNESSES]
-    return []
+        lines, is_trimmed = keeping_lines(name, codes_in(values))
+        if lines:
+            return lines[:_WITNESSES], is_trimmed
+    return [], False

@@ -120,6 +120,33 @@ def case_unfilled_replay_buffer():
     keep_recent(ReplayBuffer(100))
 
 
+def case_unfilled_list_that_is_trimmed():
+    model, recent, data = even_mlp(), [], batch(128, 256)
+    optimizer = sgd(model)
+    for _ in range(16):
+        update(optimizer, functional.cross_entropy(model(data[0]), data[1]))
+        recent.append(data[0] + 1)
+        if len(recent) > 100:
+            recent.pop(0)
+
+
+class Generator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.keys = even_mlp(), torch.zeros(0, 256)
+
+    def forward(self, x):
+        self.keys = torch.cat([self.keys, x])
+        return self.body(x)
+
+
+def case_key_value_cache():
+    model, inputs = Generator(), torch.randn(128, 256)
+    with torch.no_grad():
+        for _ in range(20):
+            model(inputs)
+
+
 class Batches(Dataset):
     def __init__(self):
         self.inputs, self.labels = batch(256, 256)
@@ -160,7 +187,7 @@ def case_losses_kept_after_backward():
 
 
 def report_progress():
-    time.sleep(0.03)
+    time.sleep(0.1)
 
 
 def case_slow_logging_is_no_input():

@@ -126,3 +126,17 @@ def case_quick_inference():
     with torch.no_grad():
         for _ in range(40):
             results.append(model(inputs))  # keeps: quick_inference
+
+
+class Bank:
+    def __init__(self):
+        self.features, self.max_len = torch.zeros(0, 256), 512
+
+    def add(self, features):
+        self.features = torch.cat([self.features, features])  # keeps: joined
+
+
+def case_joined():
+    bank = Bank()
+    for inputs in steps(even_mlp()):
+        bank.add(inputs)

@@ -61,8 +61,8 @@ def case_collate():
 
 
 def synthesise():
-    rows = [[(row * column) % 7 for column in range(32)] for row in range(8000)]
-    return torch.tensor(rows[:8], dtype=torch.float), torch.zeros(8, dtype=torch.long)
+    values = [number * number % 7 for number in range(300_000)]
+    return torch.tensor(values[:256], dtype=torch.float).view(8, 32), torch.zeros(8, dtype=torch.long)
 
 
 def case_plain_function():

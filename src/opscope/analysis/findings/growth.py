@@ -1,0 +1,102 @@
+"""The tensors that outlive their step, and whether they grow as a leak does."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.analysis.findings import thresholds
+from opscope.analysis.findings.run import Run
+from opscope.analysis.intervals import Times
+from opscope.analysis.selection import one_of
+from opscope.kinds import Phase
+
+# A tensor is old once it has outlived this many steps after its own. Gradients, the last batch and the last
+# loss never are, so the old bytes are free of the noise that batches of different sizes make.
+_AGE = 2
+_JOINS = re.compile(r"aten::(cat|concat|concatenate|[vh]?stack)$")
+
+
+class Old(NamedTuple):
+    """The tensors of one device that were made in the steady steps and grew old."""
+
+    start: Times
+    size: Times
+    frame: Times
+    phase: Times
+    joined: NDArray[np.bool_]  # it took the place of a shorter one, as in `x = cat([x, new])`
+    aged: Times  # the first step at whose end it counts
+    died: Times  # in this step, or the number of steps if it outlived them
+
+
+def old_tensors(run: Run, tracks: list[int]) -> Iterator[tuple[int, Old]]:
+    """For each device."""
+    end = np.maximum.accumulate(run.end)
+    joins = [n for n, name in run.store.dimensions.names.items() if _JOINS.match(name.name)]
+    # A model that generates joins keys and values in its forward pass, which is its cache.
+    its_own = (Phase.DATA, Phase.FORWARD) if not run.part("backward").any() else (Phase.DATA,)
+    is_join = f"({one_of('name', joins)} AND NOT {one_of('phase', its_own)})" if joins else "false"
+    device, start, size, frame, phase, freed, join = run.store.columns(
+        f"""SELECT device, start, bytes, frame, phase, freed, {is_join} AS is_join FROM allocations
+            WHERE {one_of("track", tracks)} AND earlier = 0 AND start BETWEEN {run.start[0]} AND {end[-1]}
+              AND freed - if(is_join, {int(run.dur.min()) // 2}, {int((end[_AGE:] - end[:-_AGE]).min())})
+                  >= start"""
+    ).values()
+    born, died = np.searchsorted(end, start), np.searchsorted(end, freed)
+    joined = join & (died > born)
+    for stack in np.unique(frame[joined]):
+        here = joined & (frame == stack)
+        change = np.diff(_level(born[here], died[here], size[here], len(end)))
+        if (change < 0).any() or np.count_nonzero(change) < thresholds.LEAST_RISES:
+            joined &= ~here
+    aged = born + _AGE * ~joined
+    for number in np.unique(device).tolist():
+        kept = (device == number) & (died > aged)
+        yield number, Old._make(column[kept] for column in (start, size, frame, phase, joined, aged, died))
+
+
+def _level(first: Times, gone: Times, size: Times, steps: int) -> NDArray[Any]:
+    """The bytes at the end of each step."""
+    return np.cumsum(np.bincount(first, size, steps + 1) - np.bincount(gone, size, steps + 1))[:steps]
+
+
+def growth_per_step(old: Old, steps: int) -> int:
+    """0 unless the old bytes set new records to the very end, and at an even pace."""
+    level = _level(old.aged, old.died, old.size, steps)[_AGE:]
+    rise = np.diff(np.maximum.accumulate(np.concatenate([[0], level])))
+    typical = np.sort(rise)[-thresholds.LEAST_RISES]
+    if not typical or level[-1] < thresholds.KEPT_PACE * rise.sum():
+        return 0
+    # What is made once or twice, such as a lazy buffer, is no growth, however large. And a few bytes in
+    # every step, such as a list of losses, must not hide the pattern of what matters.
+    record = np.cumsum(np.minimum(rise, typical))
+    rises = np.flatnonzero(rise > typical / 100)
+    gaps = np.diff(rises)
+    pace = np.diff(record[rises]) / gaps
+    half = len(pace) // 2
+    early, late = float(np.median(pace[:half])), float(np.median(pace[half:]))
+    rate = float(record[rises[-1]] - record[rises[half]]) / float(rises[-1] - rises[half])
+    goes_on = len(level) - 1 - rises[-1] <= np.quantile(gaps[half:], 0.9)
+    is_lasting = 4 * (rises[-1] - rises[0]) >= len(level)
+    is_large = rate >= thresholds.GROWTH_PER_STEP_BYTES or record[-1] >= thresholds.GROWTH_IN_ALL_BYTES
+    keeps_pace = min(late, rate) >= thresholds.KEPT_PACE * early or _ends_evenly(record)
+    return round(rate) if goes_on and is_lasting and is_large and keeps_pace else 0
+
+
+def _ends_evenly(record: NDArray[Any]) -> bool:
+    """The last two quarters grow alike. A leak may be slower than a cache that filled before it showed."""
+    quarter = len(record) // 4
+    third, fourth = np.diff(record[[-1 - 2 * quarter, -1 - quarter, -1]])
+    return bool(quarter > 1 and third and abs(fourth - third) <= third / 20)
+
+
+def growing_frames(old: Old, steps: int) -> dict[int, int]:
+    """The stacks whose old bytes rose in the later half of the run, and by how much."""
+    frames, index = np.unique(old.frame, return_inverse=True)
+    middle = (steps + _AGE) // 2
+    then, now = ((old.aged <= step) & (old.died > step) for step in (middle - 1, steps - 1))
+    grown = np.bincount(index, old.size * (now.astype(np.int64) - then))
+    rising = grown > max(grown.max(), 0) / 100
+    return dict(zip(frames[rising].tolist(), grown[rising].astype(np.int64).tolist(), strict=True))
