@@ -49,16 +49,8 @@ class JitProbe(Probe):
         self._tracing = Tracing()
         self._tracing.traffic.wait_for_earlier_calls()
         self._compiles = Compiles(self._calls)
-        self._listen(
-            monitoring.register_scalar_listener,
-            monitoring.unregister_scalar_listener,
-            self._compiles.on_start,
-        )
-        self._listen(
-            monitoring.register_event_time_span_listener,
-            monitoring.unregister_event_time_span_listener,
-            self._compiles.on_end,
-        )
+        self._listen("scalar", self._compiles.on_start)
+        self._listen("event_time_span", self._compiles.on_end)
         self.patch(xla_profiler, "ProfilerSession", self._tracing.lend)
         self.patch(compiler, "get_compile_options", self._without_fusion(compiler.get_compile_options))
         _native.intercept_calls(_jax.PjitFunction, self._before, self._after)
@@ -89,14 +81,13 @@ class JitProbe(Probe):
         super().close()
         self._tracing.close()
 
-    def _listen(
-        self, register: Callable[..., None], unregister: Callable[..., None], listener: object
-    ) -> None:
+    def _listen(self, kind: str, listener: object) -> None:
         def leave() -> None:
-            with contextlib.suppress(AssertionError, ValueError):  # the program has cleared all listeners
-                unregister(listener)
+            # Older versions have no public way to leave. The program may have cleared all listeners.
+            with contextlib.suppress(ValueError):
+                getattr(monitoring, f"_{kind}_listeners").remove(listener)
 
-        register(listener)
+        getattr(monitoring, f"register_{kind}_listener")(listener)
         self.undo.callback(leave)
 
     def _without_fusion(self, get_options: Callable[..., Any]) -> Callable[..., Any]:

@@ -49,7 +49,7 @@ class Tracing:
                     self._inherited.stop()
                     self._inherited = None
                 options = jax.profiler.ProfileOptions()
-                options.python_tracer_level, options.host_tracer_level = 0, 1
+                options.python_tracer_level, options.host_tracer_level = 0, 2
                 options.enable_hlo_proto = options.raise_error_on_start_failure = True
                 self._ours, self._began = self._new_session(options), _native.now()
             with xla_profiler.TraceMe("opscope", **{THREAD_STAT: _native.current_track()}):
