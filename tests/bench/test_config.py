@@ -12,6 +12,7 @@ from opscope.bench.plan import make_plan
 
 pytest.importorskip("torchvision")
 
+LEFT_OUT = object()
 MXNET_CONFIG = {
     "test": "profile",
     "network": "resnet-50",
@@ -32,7 +33,8 @@ def in_a_new_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def plan(tmp_path):
     def make(content=None, file="config.json", **keys):
-        content = json.dumps(MXNET_CONFIG | keys) if content is None else content
+        config = {key: value for key, value in (MXNET_CONFIG | keys).items() if value is not LEFT_OUT}
+        content = json.dumps(config) if content is None else content
         (tmp_path / file).write_bytes(content if isinstance(content, bytes) else content.encode())
         return make_plan(tmp_path / file)
 
@@ -113,12 +115,14 @@ def test_every_torchvision_name_is_its_own_network(plan):
         ({"network": "resnett-50"}, "Did you mean 'resnet-50'"),
         ({"network": "resnet-51"}, "Did you mean 'resnet-50'.*18, 34, 50"),
         ({"network": "inception-resnet-v2"}, "Did you mean 'inception-v3'"),
-        ({"network": None}, "network is missing"),
+        ({"network": LEFT_OUT}, "network is missing"),
         ({"network": "gone.onnx"}, "no file gone.onnx"),
         ({"network": "nowhere:build"}, "no module 'nowhere'"),
         ({"mode": "hybird"}, "Did you mean 'hybrid'"),
         ({"mode": []}, "empty list"),
         ({"batch_size": 0}, "whole number from 1"),
+        ({"batch_size": None}, "not null"),
+        ({"batch_size": float("nan")}, "not nan"),
         ({"batch_size": True}, "whole number"),
         ({"batch_size": "1.000"}, "whole number"),
         ({"train": "maybe"}, "true or false"),
@@ -171,7 +175,7 @@ def test_an_onnx_file_decides_what_it_can_be_asked(plan, tmp_path):
         onnx.save(onnx.parser.parse_model(text), tmp_path / f"{name}.onnx")
     (tmp_path / "text.onnx").write_text("version https://git-lfs.github.com/spec/v1")
 
-    (case,) = plan(network="fixed.onnx", batch_size=None, mode=["imperative", "symbolic"]).cases.values()
+    (case,) = plan(network="fixed.onnx", batch_size=LEFT_OUT, mode=["imperative", "symbolic"]).cases.values()
     assert (case.engine, case.batch_size) == ("ONNX Runtime", 2)
     assert len(plan(network="open.onnx", input_shape=[5], batch_size=[1, 2]).cases) == 2
     for keys, message in [

@@ -152,6 +152,7 @@ def test_an_onnx_file_with_and_without_fusion_and_then_again(tmp_path):
     assert json.loads((tmp_path / "out/run-1/results.json").read_text()) == list(first.values())
     has_relu = [any(name.startswith("Relu") for name in counts(tmp_path, each)) for each in first.values()]
     assert has_relu == [False, True]
+    assert sum(node["share"] for node in first["net.onnx-symbolic-split"]["top_layers"]) == pytest.approx(1)
 
 
 def test_an_interrupted_run_ends_its_case_and_keeps_its_results(tmp_path):

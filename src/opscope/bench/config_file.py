@@ -64,6 +64,7 @@ def _blank_out(text: str) -> str:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"{key!r} is given twice; to sweep it, give it one list")
+        found[key] = value
     return found

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opscope.analysis.layers import by_layer, layer_label
+from opscope.analysis.layers import by_layer
+from opscope.analysis.operators import by_name
 from opscope.analysis.result import Row
 from opscope.bench.case import Case
 from opscope.errors import OpscopeError
+from opscope.kinds import SpanKind
 from opscope.report.table import columns_as_csv, source_warnings
 from opscope.sources import load_store
 
@@ -55,14 +57,12 @@ def results_csv(results: Sequence[Row]) -> str:
 
 def _add_layers(result: Row, capture: Path, iterations: int) -> None:
     store = load_store([capture])
-    found = by_layer(store)
+    found = by_layer(store).rows
     result["warnings"] += source_warnings(store)
-    if not found.rows:
-        result["warnings"].append("its profile has no layers; `opscope stats` lists its operators.")
-        return
     # The slowest model comes first. Any other is a helper, such as a loss.
-    rows = [row for row in found.rows if row["model"] == found.rows[0]["model"]]
-    total, own = ("device_us", "device_self_us") if "device_us" in rows[0] else ("total_us", "self_us")
+    rows = [row for row in found if row["model"] == found[0]["model"]]
+    on_device = bool(rows) and "device_us" in rows[0]
+    total, own = ("device_us", "device_self_us") if on_device else ("total_us", "self_us")
     result["layers"] = [
         {
             "name": row["name"],
@@ -73,12 +73,16 @@ def _add_layers(result: Row, capture: Path, iterations: int) -> None:
         }
         for row in rows
     ]
+    if len(rows) < 2:
+        result["warnings"].append("its profile names no layers, so its top layers are operators.")
+        rows, own = by_name(store, kinds=(SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR)).rows, "self_us"
+    whole = sum(row[own] for row in rows)
     result["top_layers"] = [
         {
-            "name": row["name"] or layer_label(row, False),
-            "type": row["type"],
+            "name": row["name"] or row["model"],
+            "type": row.get("type"),
             "self_ms": row[own] / iterations / 1000,
-            "share": row[own] / rows[0][total],
+            "share": row[own] / whole,
         }
         for row in sorted(rows, key=lambda row: -row[own])[:_TOP_LAYERS]
         if row[own]

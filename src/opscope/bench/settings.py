@@ -11,6 +11,7 @@ from opscope.errors import OpscopeError
 _LARGEST_COUNT = 10**7
 _MOST_THREADS = 4096
 _REMARKS = ("_", "#", "//", "$")  # how keys begin that stand in for comments in JSON
+_MAY_BE_NULL = ("threads", "input_shape", "data")  # where null can only mean the default
 _OTHER_KEYS = {
     "batch": "batch_size",
     "context": "dev",
@@ -32,7 +33,7 @@ def read_settings(config: Mapping[str, Any], problems: list[str]) -> dict[str, l
     settings: dict[str, list[Any]] = {}
     for written, value in config.items():
         key = keys.get(_squeezed(written))
-        if value is None or (key is None and written.strip().startswith(_REMARKS)):
+        if (value is None and key in _MAY_BE_NULL) or (key is None and written.strip().startswith(_REMARKS)):
             continue
         if key is None:
             hint = _OTHER_KEYS.get(written.strip().lower()) or nearest(written, _PARSERS)
@@ -63,7 +64,7 @@ def _squeezed(word: str) -> str:
 
 
 def _shown(value: object) -> str:
-    text = repr(value)
+    text = "null" if value is None else repr(value)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
