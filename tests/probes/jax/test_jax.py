@@ -60,6 +60,10 @@ with opscope.profile("theirs.opscope"):
     train(4)
 with jax.profiler.trace("their-longer-trace"), opscope.profile("inside-theirs.opscope"):
     train(1)
+options = jax.profiler.ProfileOptions()
+options.host_tracer_level = 0
+with opscope.profile("blind.opscope"), jax.profiler.trace("their-empty-trace", profiler_options=options):
+    train(1)
 
 for symbolic in (True, False):
     name = f"{symbolic}.json"
@@ -163,6 +167,7 @@ def test_the_programs_own_trace_and_the_capture_both_get_their_operators(folder)
     store = opscope.load(folder / "inside-theirs.opscope").store
     assert not store.complete
     assert "only in the program's own" in store.warnings[0]
+    assert "held no operators" in opscope.load(folder / "blind.opscope").store.warnings[0]
 
 
 def test_profile_symbolic_and_profile_imperative_select(folder):

@@ -116,16 +116,21 @@ class Tracing:
         self._restart_cost = cost * self.reader.program_bytes // max(len(xspace), 1)
         return True
 
-    def _read(self, xspace: bytes) -> None:
+    def _read(self, xspace: bytes, expects_operators: bool = False) -> None:
         with self._reading:
-            self.reader.hand_over(xspace)
+            if not self.reader.hand_over(xspace) and expects_operators:
+                notes.warn(
+                    "the program's own jax.profiler trace held no operators, so those of that time are "
+                    "missing here too. Raise its host_tracer_level to 2.",
+                    lost=True,
+                )
 
     @guarded("the program's own jax.profiler trace")
     def _take_back(self, xspace: bytes) -> None:
         with self._starting:
-            self._theirs = None
+            self._theirs, had_calls = None, bool(self.marked)
             self.marked.clear()
-        _native.aside(lambda: self._read(xspace))
+        _native.aside(lambda: self._read(xspace, had_calls))
 
 
 class Lent:

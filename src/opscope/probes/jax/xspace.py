@@ -38,7 +38,8 @@ class Reader:
         self._programs: dict[int, Program] = {}
         self._operators: dict[int, dict[str, _Operator]] = {}
 
-    def hand_over(self, xspace: bytes) -> None:
+    def hand_over(self, xspace: bytes) -> bool:
+        """Gives whether there was any operator."""
         planes = {plane.text(_NAME): plane for plane in Message(xspace).messages(_PLANE)}
         if any(re.match(r"/device:[GT]PU", name) for name in planes):
             notes.warn(
@@ -48,7 +49,7 @@ class Reader:
         self.program_bytes = sum(map(len, metadata.all(_EVENT_KINDS)))
         found = read_lines(host, planes["Task Environment"])
         if not len(found.start):
-            return
+            return False
         kinds, programs = _event_kinds(host), _programs(metadata)
         keys, which = np.unique(found.program << 32 | found.kind, return_inverse=True)
         operators = [
@@ -67,6 +68,7 @@ class Reader:
         replay.layer_pieces(track, start, dur, layer, direction)
         self._operators = {number: known for number, known in self._operators.items() if number in programs}
         self._programs.clear()
+        return True
 
     def _operator(self, program: int, name: str, programs: dict[int, Message]) -> _Operator:
         known = self._operators.setdefault(program, {})
