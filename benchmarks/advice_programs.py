@@ -78,7 +78,7 @@ def dominant_layer() -> Iterator[None]:
 def recompilation() -> Iterator[None]:
     """dynamic=True."""
     model = mlp()
-    compiled = torch.compile(model, backend="aot_eager", dynamic=FIXED)
+    compiled = torch.compile(model, backend="eager", dynamic=FIXED)
     return train(model, lambda step: compiled(torch.randn(32 + step % 8, 256)).mean())
 
 
@@ -93,6 +93,7 @@ def gc_pause() -> Iterator[None]:
 
 def thread_oversubscription() -> Iterator[None]:
     """As many threads as CPUs."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     torch.set_num_threads(len(os.sched_getaffinity(0)) * (1 if FIXED else 8))
     model, inputs = mlp(), torch.randn(512, 256)
     return train(model, lambda _: model(inputs).mean())

@@ -188,8 +188,11 @@ def case_collecting_every_step():
 
 
 def case_too_many_threads():
-    torch.set_num_threads(8 * os.cpu_count())
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    torch.set_num_threads(8)
     fit(even_mlp(), [batch(512, 256)] * 12)
+    os.sched_setaffinity(0, allowed)
 
 
 def predict(model, inputs):
