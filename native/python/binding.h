@@ -37,7 +37,8 @@ bool add_span_type(PyObject* module);
 
 extern PyMethodDef kAsideMethods[], kDecodeMethods[], kEventMethods[], kGraphMethods[],
     kTracerWindowMethods[], kHeapMethods[], kHousekeepingMethods[], kInterceptMethods[], kReplayMethods[],
-    kModuleMethods[], kObjectMethods[], kPhaseMethods[], kSamplerMethods[], kSinkMethods[], kSpanMethods[],
-    kStackMethods[], kTensorMethods[], kTraceTextMethods[], kTracerMethods[], kWatchMethods[];
+    kModuleMethods[], kMxnetLogMethods[], kObjectMethods[], kPhaseMethods[], kSamplerMethods[],
+    kSinkMethods[], kSpanMethods[], kStackMethods[], kTensorMethods[], kTraceTextMethods[], kTracerMethods[],
+    kWatchMethods[];
 
 }  // namespace opscope::python

@@ -1,6 +1,7 @@
 """The recorder and the decoder, built from native/. Internal."""
 
 from collections.abc import Callable
+from mmap import mmap
 from types import CodeType, FrameType
 from typing import Any, TypeVar, final
 
@@ -70,6 +71,9 @@ def intercept_calls(kind: type, before: Callable[..., Any], after: Callable[[Any
     """For one type at a time. Unless `before(callee, args, kwargs)` gives None, `after(that, result)` follows."""
 
 def stop_intercepting() -> None: ...
+def read_mxnet_log(text: bytes | mmap, /) -> tuple[list[tuple[str, str]], bytes, bytes]:
+    """The members of `Entries` in probes/mxnet/engine_log.py."""
+
 def trace_text(
     table: int, columns: bytes, members: list[bytes], names: list[bytes], paired: bool, /
 ) -> bytes:

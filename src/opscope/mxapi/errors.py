@@ -8,12 +8,12 @@ from opscope.errors import OpscopeError
 
 def refusal(message: str, also: type[Exception] | None = None) -> OpscopeError:
     """Without `also`, it is an `MXNetError` too if the program has imported MXNet."""
-    also = also or getattr(sys.modules.get("mxnet.base"), "MXNetError", None)
-    return (_both(also) if also else OpscopeError)(message)
+    kind: type | None = also or getattr(sys.modules.get("mxnet.base"), "MXNetError", None)
+    return (_both(kind) if kind else OpscopeError)(message)
 
 
 @functools.cache
-def _both(also: type[Exception]) -> type[OpscopeError]:
+def _both(also: type) -> type[OpscopeError]:
     members = {
         "__module__": "opscope",
         "__str__": RuntimeError.__str__,  # a KeyError would put the message in quotes

@@ -1,4 +1,4 @@
-"""The faults of `mx.profiler` that come from MXNet's engine, and other ways in which it could harm a program."""
+"""The faults of `mx.profiler` that come from MXNet's engine, and other ways to harm a program."""
 
 import pytest
 from profiled import PRELUDE, needs_mxnet, run_mxnet, spans_in
@@ -54,7 +54,8 @@ PROGRAM = """
         found["refusal"] = str(error)
 
     profiler.dump()
-    found["restored"] = [type(mx.base._LIB).__name__, mx.profiler.Task.__module__, hasattr(mx.gluon.Block.__call__, "__wrapped__")]
+    is_wrapped = hasattr(mx.gluon.Block.__call__, "__wrapped__")
+    found["restored"] = [type(mx.base._LIB).__name__, mx.profiler.Task.__module__, is_wrapped]
     begin(filename="last.json")
     mx.nd.sqrt(a)
     found["beyond"] = (mx.nd.ones(1, mx.cpu(cores + 2)) + 1).asscalar().item()

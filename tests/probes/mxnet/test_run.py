@@ -38,7 +38,7 @@ WINDOWS = """
         samples = mx.gluon.data.SimpleDataset(range(6)).transform(lambda _: mx.nd.ones(2).cos())
         loader = mx.gluon.data.DataLoader(samples, batch_size=2, num_workers=1)
         list(loader)
-        wait_for(lambda: any(row["name"] == "cos" and row["count"] == 6 for row in opscope.load("workers").stats()))
+        wait_for(lambda: ("cos", 6) in [(r["name"], r["count"]) for r in opscope.load("workers").stats()])
 """
 
 

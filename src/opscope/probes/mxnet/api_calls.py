@@ -41,14 +41,11 @@ class ApiCalls:
         self._counters = {key: events.define_name(*key) for key in (_CALLS, _CONCURRENCY)}
 
     def layer(self, name: str, function: Function) -> Function:
-        first, *others = (() if "Profile" in name else _LOGGED_AS.get(name, [name])) or [None]
-        if first is None:
-            return function
-        timed = self._timed(first, function)
-        if not others:
-            return timed
+        logged = () if "Profile" in name else _LOGGED_AS.get(name, [name])
+        if len(logged) < 2:
+            return self._timed(logged[0], function) if logged else function
         # The second entry is what the outer function does once the inner one has returned.
-        epilogue = self._timed(others[0], lambda: 0)
+        timed, epilogue = self._timed(logged[0], function), self._timed(logged[1], lambda: 0)
         return lambda *arguments: timed(*arguments) or epilogue()
 
     def _timed(self, name: str, function: Function) -> Function:

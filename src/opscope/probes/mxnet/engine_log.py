@@ -1,34 +1,24 @@
 """MXNet's own profiler, used as a log of the engine's operators and allocations."""
 
+import mmap
 import os
-import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 from mxnet.base import c_str_array
 
+from opscope import _native
 from opscope.probes.mxnet import library
-
-_PIECE = 4 << 20
-_NEXT_ENTRY = b"\n\n    {"  # an empty line comes before each entry, and an entry holds a begin and its end
-
-_REST = rb'\n {8}"ts": (\d+),\n(?: {8}"id": \d+,\n)? {8}"pid": \d+,\n {8}"tid": (\d+)\n'
-# Each operator is logged twice, as B/E and as b/e, but the body of a custom operator only as b/e.
-_OPERATOR = re.compile(
-    rb'"name": "([^\n]*)",\n {8}"cat": "(operator|Custom Operator)",\n {8}"ph": "(?:B|b(?<=::pure_python'
-    rb'",\n {8}"cat": "Custom Operator",\n {8}"ph": "b))",' + _REST + rb'(?:[^\n]*\n){6} {8}"ts": (\d+)'
-)
-_MEMORY = re.compile(
-    rb'"cat": "Device Storage",\n[^\n]*\n {8}"ts": (\d+),\n {8}"args": \{ "([^"]*)": (\d+) \},\n[^\n]*\n'
-    rb' {8}"tid": (\d+)'
-)
+from opscope.recorder import replay
+from opscope.tables.nesting import Array
 
 
 class Entries(NamedTuple):
-    """As text. Times are microseconds of the system's clock, and a thread is a hash."""
+    """A label is a place in `labels`, a thread is a hash, and times are on the recorder's clock."""
 
-    operators: list[tuple[bytes, ...]]  # name, category, start, thread, end
-    memory: list[tuple[bytes, ...]]  # time, counter, bytes, thread
+    labels: list[tuple[str, str]]  # category and name
+    operators: Array  # rows of label, thread, start and end
+    memory: Array  # rows of label, thread, time and bytes
 
 
 class EngineLog:
@@ -56,18 +46,17 @@ class EngineLog:
             self.is_running = operators or memory
             self._set_state()
 
-    def take(self) -> Iterator[Entries]:
+    def take(self) -> Entries:
         """What has finished since the last call."""
         with open(os.memfd_create("opscope-mxnet"), "rb", buffering=0) as file:
             self._dump(f"/proc/self/fd/{file.fileno()}")
-            text = b""
-            while piece := file.read(_PIECE):
-                text += piece
-                whole = max(text.rfind(_NEXT_ENTRY), 0) if len(piece) == _PIECE else len(text)
-                yield Entries(_OPERATOR.findall(text, 0, whole), _MEMORY.findall(text, 0, whole))
-                text = text[whole:]
-            if text:
-                yield Entries(_OPERATOR.findall(text), _MEMORY.findall(text))
+            with mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ) as text:
+                labels, *tables = _native.read_mxnet_log(text)
+        operators, memory = (np.frombuffer(table, np.int64).reshape(-1, 4).copy() for table in tables)
+        offset = replay.wall_clock_offset()
+        for times in (operators[:, 2:], memory[:, 2]):
+            times[:] = times * 1000 + offset
+        return Entries(labels, operators, memory)
 
     def _dump(self, path: str) -> None:
         # MXNet writes to its file again at exit, so it knows the name for no longer than this.

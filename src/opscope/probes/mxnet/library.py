@@ -26,18 +26,16 @@ def _unwrapped(name: str) -> Any:
 
 def set_layer(key: str, layer: Layer | None) -> None:
     """Adds or removes one. They apply in the order of their keys, the first innermost."""
+    global _layers
     if _layers.get(key) == layer:
         return
-    if layer is None:
-        del _layers[key]
-    else:
-        _layers[key] = layer
-    looked_up = [name for name in list(vars(_LIB)) if name.startswith("MX")]
-    if not isinstance(_LIB, _Layered):
-        _originals.update({name: vars(_LIB)[name] for name in looked_up})
-        _LIB.__class__ = _Layered
-    for name in looked_up:
-        vars(_LIB).pop(name, None)
+    _layers = {name: found for name, found in sorted((_layers | {key: layer}).items()) if found}
+    _LIB.__class__ = _Layered
+    for name, function in vars(_LIB).copy().items():
+        if name.startswith("MX"):
+            if isinstance(function, _LIB._FuncPtr):
+                _originals.setdefault(name, function)
+            vars(_LIB).pop(name, None)
     if not _layers:
         vars(_LIB).update(_originals)
         _LIB.__class__ = ctypes.CDLL
@@ -46,9 +44,11 @@ def set_layer(key: str, layer: Layer | None) -> None:
 class _Layered(ctypes.CDLL):
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("MX"):
-            return super().__getattr__(name)
+            return ctypes.CDLL.__getattr__(self, name)
+        layers = _layers
         function = _originals.get(name) or _originals.setdefault(name, self[name])
-        for _, layer in sorted(_layers.copy().items()):
+        for layer in layers.values():
             function = layer(name, function)
-        setattr(self, name, function)
+        if layers is _layers:  # or another thread has changed them meanwhile
+            vars(self)[name] = function
         return function

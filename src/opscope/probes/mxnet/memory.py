@@ -11,11 +11,12 @@ from mxnet.base import MXNetError
 from opscope import _native
 from opscope.capture.format import Feature, Table
 from opscope.probes.mxnet import library
+from opscope.probes.mxnet.engine_log import Entries
 from opscope.recorder import events, tallies
 from opscope.recorder.tallies import MEMORY_CATEGORY
 from opscope.tables.nesting import Array
 
-_RACE = 50_000  # nanoseconds within which two threads may log their samples in the wrong order
+_RACE = 5_000  # nanoseconds within which two threads may log their samples in the wrong order
 _LEAST_BALLAST, _MOST_BALLAST = 256 << 20, 8 << 30
 
 
@@ -64,10 +65,10 @@ class MemoryCounters:
     def __init__(self, true_name: Callable[[str], str]) -> None:
         self._true_name = true_name
         self._track = _native.current_track()
-        self._waiting: dict[bytes, list[Array]] = {}  # rows of time, bytes and thread
-        self._logged: dict[bytes, int] = {}  # each counter's latest value
-        self._recorded: dict[bytes, _Level] | None = None  # None if the log began before any array
-        self._tallied: dict[bytes, _Level] = {}
+        self._waiting: dict[str, list[Array]] = {}  # rows of thread, time and bytes
+        self._logged: dict[str, int] = {}  # each counter's latest value
+        self._recorded: dict[str, _Level] | None = None  # None if the log began before any array
+        self._tallied: dict[str, _Level] = {}
 
     def restart(self) -> None:
         """After a time in which the log was off."""
@@ -76,26 +77,26 @@ class MemoryCounters:
     def restart_tallies(self) -> None:
         self._tallied = {}
 
-    def add(self, samples: list[tuple[bytes, ...]], clock_offset: int) -> None:
-        rows: dict[bytes, list[tuple[int, int, int]]] = {}
-        for time, counter, size, thread in samples:
-            rows.setdefault(counter, []).append((int(time) * 1000 + clock_offset, int(size), hash(thread)))
-        for counter, found in rows.items():
-            self._waiting.setdefault(counter, []).append(np.array(found, np.int64))
+    def add(self, entries: Entries) -> None:
+        label = entries.memory[:, 0]
+        for number in np.flatnonzero(np.bincount(label)).tolist():
+            self._waiting.setdefault(entries.labels[number][1], []).append(
+                entries.memory[label == number, 1:]
+            )
 
     def skip(self) -> None:
         """Takes the samples so far as where the counters stand."""
         for counter, rows in self._ready(None):
-            self._logged[counter] = int(rows[-1, 1])
+            self._logged[counter] = int(rows[-1, 2])
 
     def hand_over(self, before: int | None) -> None:
         """Later samples wait, since a dump takes each thread's at a slightly different time."""
         for counter, rows in self._ready(before):
-            time, logged, thread = rows.T
+            thread, time, logged = rows.T
             change = np.diff(logged, prepend=self._logged.get(counter, 0))
             self._logged[counter] = int(logged[-1])
             is_certain = _has_no_race(time, thread)
-            key = MEMORY_CATEGORY, self._true_name(counter.decode())
+            key = MEMORY_CATEGORY, self._true_name(counter)
             if tallies.wanted & Feature.METER:
                 level = self._tallied.setdefault(counter, _Level()).after(change, is_certain)
                 figures = (level.min(), level.max(), level.sum(dtype=np.float64), level[-1])
@@ -107,11 +108,11 @@ class MemoryCounters:
             out[:, 3] = logged.astype(np.float64).view(np.int64)
             _native.emit_rows(Table.COUNTERS, Feature.MEMORY, out)
 
-    def _ready(self, before: int | None) -> Iterator[tuple[bytes, Array]]:
+    def _ready(self, before: int | None) -> Iterator[tuple[str, Array]]:
         for counter, pieces in list(self._waiting.items()):
             rows = np.concatenate(pieces)
-            rows = rows[np.argsort(rows[:, 0], kind="stable")]
-            count = len(rows) if before is None else int(np.searchsorted(rows[:, 0], before))
+            rows = rows[np.argsort(rows[:, 1], kind="stable")]
+            count = len(rows) if before is None else int(np.searchsorted(rows[:, 1], before))
             self._waiting[counter] = [rows[count:]]
             if count == len(rows):
                 del self._waiting[counter]

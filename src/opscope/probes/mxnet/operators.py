@@ -8,12 +8,14 @@ from opscope import _native
 from opscope.capture.format import Feature
 from opscope.kinds import SpanKind
 from opscope.probes.mxnet import library
+from opscope.probes.mxnet.engine_log import Entries
 from opscope.probes.mxnet.waiting import wait_for_engine
 from opscope.recorder import events, replay
 
 _FIRST_THREAD = 1 << 30  # above every id that the system gives; the log has only a hash
 _GRAPH_CALLS = ("MXExecutorForward", "MXExecutorBackwardEx", "MXInvokeCachedOpEx")
 _BACKWARD_CALLS = ("MXAutogradBackward", "MXAutogradBackwardEx")
+_BACKWARD = "_backward_"
 _STILL_RUNNING = 2**62
 
 
@@ -22,10 +24,10 @@ class Operators:
 
     def __init__(self) -> None:
         self.is_selective = False
-        self._tracks: dict[bytes, int] = {}
+        self._tracks: dict[int, int] = {}
         self._graph_runs: list[list[int]] = []  # starts and ends
         self._taped_graph = False
-        self._forward_names: dict[bool, set[bytes]] = {False: set(), True: set()}  # by whether in a graph
+        self._forward_names: dict[bool, set[str]] = {False: set(), True: set()}  # by whether in a graph
 
     def layer(self, name: str, function: library.Function) -> library.Function:
         def run_alone(*arguments: object) -> int:
@@ -48,35 +50,37 @@ class Operators:
 
         return run_alone if name in _GRAPH_CALLS or name in _BACKWARD_CALLS else function
 
-    def hand_over(self, entries: list[tuple[bytes, ...]], clock_offset: int) -> None:
-        if not entries:
+    def hand_over(self, entries: Entries) -> None:
+        if not len(entries.operators):
             return
-        names, categories, starts, threads, ends = zip(*entries, strict=True)
-        start, end = (
-            np.fromiter(map(int, times), np.int64) * 1000 + clock_offset for times in (starts, ends)
-        )
+        label, thread, start, end = entries.operators.T
         dur = np.maximum(end - start, 0)
         # The log's times are cut to whole microseconds, so an operator began up to one after its `start`.
-        in_run = replay.within(_merged(self._graph_runs), start + dur // 2 + 500)
-        keys = list(zip(names, categories, in_run.tolist(), strict=True))
-        described = {key: self._describe(*key) for key in dict.fromkeys(keys)}
-        name, feature = np.array(list(map(described.__getitem__, keys)), np.int64).T
-        for thread in set(threads) - self._tracks.keys():
-            number = len(self._tracks)
-            self._tracks[thread] = events.define_track(_FIRST_THREAD + number, f"MXNet thread {number}")
-        track = np.fromiter(map(self._tracks.__getitem__, threads), np.int64)
-        replay.spans(feature, track, start, dur, name)
+        key = label * 2 + replay.within(_merged(self._graph_runs), start + dur // 2 + 500)
+        described = np.zeros((2 * len(entries.labels), 2), np.int64)
+        keys = np.flatnonzero(np.bincount(key)).tolist()
+        for found in sorted(keys, key=lambda found: entries.labels[found // 2][1].startswith(_BACKWARD)):
+            described[found] = self._describe(*entries.labels[found // 2], bool(found % 2))
+        name, feature = described[key].T
+        threads, place = np.unique(thread, return_inverse=True)
+        replay.spans(feature, np.array([*map(self._track, threads.tolist())])[place], start, dur, name)
 
     def forget_runs(self, before: int) -> None:
         """Once their operators are handed over. The program may be adding to the list meanwhile."""
         while self._graph_runs and self._graph_runs[0][1] < before:
             del self._graph_runs[0]
 
-    def _describe(self, name: bytes, category: bytes, in_run: bool) -> tuple[int, int]:
-        in_graph = in_run or name.startswith(b"[")
+    def _track(self, thread: int) -> int:
+        if thread not in self._tracks:
+            number = len(self._tracks)
+            self._tracks[thread] = events.define_track(_FIRST_THREAD + number, f"MXNet thread {number}")
+        return self._tracks[thread]
+
+    def _describe(self, category: str, name: str, in_run: bool) -> tuple[int, int]:
+        in_graph = in_run or name.startswith("[")
         if self.is_selective:
             # One backward pass covers a graph and the eager operators around it.
-            forward = name.removeprefix(b"_backward_")
+            forward = name.removeprefix(_BACKWARD)
             if forward == name:
                 self._forward_names[in_graph].add(name)
             elif forward in self._forward_names[False] and forward not in self._forward_names[True]:
@@ -85,7 +89,7 @@ class Operators:
         else:
             feature = Feature.GRAPH_OPERATORS | Feature.OPERATORS
         kind = SpanKind.GRAPH_OPERATOR if in_graph else SpanKind.OPERATOR
-        return events.define_name(category.decode(), name.decode(errors="replace"), kind), feature
+        return events.define_name(category, name, kind), feature
 
 
 def _is_taping() -> bool:

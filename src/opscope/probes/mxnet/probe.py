@@ -18,10 +18,12 @@ from opscope.probes.mxnet.engine_log import EngineLog
 from opscope.probes.mxnet.memory import MemoryCounters, ballast
 from opscope.probes.mxnet.operators import Operators
 from opscope.probes.mxnet.waiting import wait_for_engine
-from opscope.recorder import notes, replay
+from opscope.recorder import notes
 
 _ANY_OPERATORS = Feature.OPERATORS | Feature.GRAPH_OPERATORS
 _SETTLED = 2_000_000  # nanoseconds after which a sample is surely in the log
+_LONGEST_CHASE = 200_000_000  # nanoseconds
+_QUEUEING_CALLS = ("MXImperativeInvokeEx", "MXInvokeCachedOpEx", "MXExecutorForward")
 # MXNet reads these when a graph is bound.
 _UNFUSED = {
     "MXNET_EXEC_BULK_EXEC_TRAIN": "0",
@@ -41,6 +43,7 @@ class EngineProbe(Probe):
         self._is_importing = bool(getattr(mxnet.__spec__, "_initializing", False))
         self._needs_ballast = True
         self._is_barred = False
+        self._catch_up_by = 0  # while the background thread empties the log
         self._log = EngineLog()
         self._devices = Devices(self._give_up)
         self._operators = Operators()
@@ -68,6 +71,7 @@ class EngineProbe(Probe):
             self._operators.is_selective = wanted.selective
             library.set_layer("0 api", self._api_calls.layer if wanted.features & Feature.API_CALLS else None)
             library.set_layer("1 graphs", self._operators.layer if wanted.selective else None)
+            library.set_layer("2 pace", self._pace if self._log.is_running else None)
             self._is_importing = False
 
     def flush(self) -> None:
@@ -81,17 +85,31 @@ class EngineProbe(Probe):
         with self._lock:
             if self._log.is_running:
                 began = _native.now()
-                self._collect()
+                self._catch_up_by = began + _LONGEST_CHASE
+                try:
+                    self._collect()
+                finally:
+                    self._catch_up_by = 0
                 self._memory.hand_over(began - _SETTLED)
 
     def after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
         # The parent's queue came along.
-        for entries in self._log.take():
-            self._memory.add(entries.memory, 0)
+        self._memory.add(self._log.take())
         self._memory.skip()
         self._memory.restart()
         self._memory.restart_tallies()
+
+    def _pace(self, name: str, function: library.Function) -> library.Function:
+        """A dump ends only when the log is empty, so a program that fills it faster has to wait."""
+
+        def paced(*arguments: object) -> int:
+            if 0 < self._catch_up_by < _native.now():
+                with self._lock:
+                    pass
+            return function(*arguments)
+
+        return paced if name in _QUEUEING_CALLS else function
 
     def _configure_log(self, starts_memory: bool) -> None:
         features = Feature.NONE if self._is_barred else self._wanted.features
@@ -116,10 +134,10 @@ class EngineProbe(Probe):
         self._memory.restart()
 
     def _collect(self) -> None:
-        began, offset = _native.now(), replay.wall_clock_offset()
-        for entries in self._log.take():
-            self._operators.hand_over(entries.operators, offset)
-            self._memory.add(entries.memory, offset)
+        began = _native.now()
+        entries = self._log.take()
+        self._operators.hand_over(entries)
+        self._memory.add(entries)
         self._operators.forget_runs(began - _SETTLED)
 
     @guarded("MXNet's devices")

@@ -49,8 +49,8 @@ class StructureProbe(Probe):
             self._note_training(kind, "init_optimizer")
         self._time(io.DataIter, "__next__", Phase.DATA, functools.partial(self._name_by_class, "data"))
         self._time_loaders()
-        library.set_layer("2 phases", _time_engine_call)
-        self.undo.callback(library.set_layer, "2 phases", None)
+        library.set_layer("3 phases", _time_engine_call)
+        self.undo.callback(library.set_layer, "3 phases", None)
 
     def _time(self, owner: type, method: str, phase: Phase, describe: Callable[[Any], int]) -> None:
         original, open_now, names = vars(owner)[method], self._open, self._names

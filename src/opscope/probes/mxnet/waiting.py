@@ -25,10 +25,10 @@ def _raise_at_next_wait(error: Exception) -> None:
 
     def layer(name: str, function: library.Function) -> library.Function:
         def wait_and_raise(*arguments: object) -> int:
-            library.set_layer("3 error", None)
+            library.set_layer("4 error", None)
             function(*arguments)
             raise error.with_traceback(None)
 
         return wait_and_raise if name in _WAITS else function
 
-    library.set_layer("3 error", layer)
+    library.set_layer("4 error", layer)
