@@ -23,8 +23,8 @@ from opscope.tables.store import Store
 WINDOW_NS = 10 * 10**9
 LEAST_STEPS = 3  # the window reaches further back for these
 # The bytes of events that a refresh reads, for all processes together. It reads more only to find steps.
-USUAL_BYTES, MOST_BYTES, LEAST_BYTES_EACH = 2 << 20, 32 << 20, 128 << 10
-MOST_ENDED_CHILDREN = 8
+USUAL_BYTES, MOST_BYTES, LEAST_BYTES_EACH = 1 << 20, 16 << 20, 128 << 10
+MOST_CHILDREN = 16
 # A job has stalled if it takes no step in this many times its longest, and in the whole window.
 STALL_STEPS = 3
 
@@ -57,22 +57,24 @@ class Watcher:
         statuses = self._roster.read()
         if not statuses:
             return Glance("waiting")
-        shown = _worth_reading(statuses)
-        store, recent = self._read(shown)
+        shown = _current(statuses)
+        read = _worth_reading(shown)
+        store, recent = self._read(read)
         glance = Glance(_job_state(statuses), warnings=store.warnings, complete=store.complete)
         glance.has_step_window = any(status.process.info["options"].get("steps") for status in shown)
 
-        numbers = range(1, len(shown) + 1)  # a part each, in this order
+        numbers = {status.folder: number for number, status in enumerate(read, 1)}
         [(newest,)] = store.rows(
             "SELECT max(start + dur) FROM "
             "(SELECT start, dur FROM spans UNION ALL SELECT start, dur FROM samples)"
         )
-        latest = Selection.of(numbers, ((newest or 0) - WINDOW_NS, (newest or 0) + 1))
+        latest = Selection.of(numbers.values(), ((newest or 0) - WINDOW_NS, (newest or 0) + 1))
         selection = steady_selection(store, *recent) if recent else latest
         windows = {**latest.windows, **selection.windows}
         by_process = {steps.process: steps for steps in recent}
         memory = _memory(store, windows)
-        for number, status in zip(numbers, shown, strict=True):
+        for status in shown:
+            number = numbers.get(status.folder, 0)
             row = _process_row(status) | _pace(store, by_process.get(number))
             # Nothing follows tensors during a pause, so what is alive now is unknown.
             stale = {"live_bytes": None} if status.state in ("paused", "failed") else {}
@@ -100,19 +102,18 @@ class Watcher:
             self._bytes *= 4
 
 
-def _worth_reading(statuses: list[Status]) -> list[Status]:
-    """Once all have ended, the children with the most events may be the ones that trained."""
-    ended = [status for status in statuses if status.is_over and status.process.is_child]
+def _current(statuses: list[Status]) -> list[Status]:
+    """A rank that died stays in view, but no ended worker, nor a program that a later one followed."""
     if all(status.is_over for status in statuses):
-        ended = sorted(ended, key=_size, reverse=True)[MOST_ENDED_CHILDREN:]
-    left_out = {status.folder for status in ended}
-    if any(not status.is_over for status in statuses):
-        # A rank that died stays in view, but not one that a restart replaced, nor an earlier program.
-        going = {
-            status.process.rank for status in statuses if not status.is_over and not status.process.is_child
-        }
-        left_out |= {s.folder for s in statuses if s.is_over and s.process.rank in going}
-    return [status for status in statuses if status.folder not in left_out]
+        return statuses
+    going = {s.process.rank for s in statuses if not s.is_over and not s.process.is_child}
+    return [s for s in statuses if not s.is_over or not (s.process.is_child or s.process.rank in going)]
+
+
+def _worth_reading(statuses: list[Status]) -> list[Status]:
+    """Most children only load data. If some train, they are the ones with the most events."""
+    children = sorted((status for status in statuses if status.process.is_child), key=_size, reverse=True)
+    return [status for status in statuses if not status.process.is_child] + children[:MOST_CHILDREN]
 
 
 def _size(status: Status) -> int:

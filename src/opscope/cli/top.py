@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from opscope.analysis.live import Glance, Watcher
 
 _REFRESH_SECONDS = 1.0
-_REST_PER_WORK = 9  # watching takes at most a tenth of a core from the job
+_REST_PER_WORK = 4  # watching takes at most a fifth of a core from the job
 _TICK_SECONDS = 0.1
 _PATIENCE_SECONDS = 5.0  # how long a single snapshot waits for a first process
 _ENTER_SCREEN, _LEAVE_SCREEN = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"

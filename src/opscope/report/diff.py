@@ -21,7 +21,7 @@ _OUTCOMES = {
     "cannot judge": "Cannot judge a regression over {:g}%.",
 }
 _LONGEST_LABEL = 80  # a kernel's name can fill a screen, and would push every figure out of a CI log
-_NOTABLE_MACHINE_SHARE = 0.03
+_NOTABLE_SHARE = 0.03
 
 
 def headline(comparison: Comparison) -> str:
@@ -30,6 +30,10 @@ def headline(comparison: Comparison) -> str:
         words = "There is no time to compare"
     elif time["verdict"] == "unknown":
         words = f"B's {time['name']} is {time['change_share']:+.1%}, with noise unknown"
+    elif time["verdict"] == "same" and abs(time["change_share"]) >= _NOTABLE_SHARE:
+        words = (
+            f"B's {time['name']} is {time['change_share']:+.1%}, which the noise of these runs can explain"
+        )
     elif time["verdict"] == "same":
         words = f"B's {time['name']} is the same as A's{', within noise' if time['change'] else ''}"
     elif (time["change"] > 0) == (time["verdict"] == "slower"):
@@ -75,7 +79,7 @@ def overall_section(comparison: Comparison) -> Section:
         "in B, as on a machine of another speed. Verdicts allow for that."
     ]
     rows = [row for row in comparison.overall if row["a"] is not None or row["b"] is not None]
-    return Section("", columns, rows, notes if abs(machine) >= _NOTABLE_MACHINE_SHARE else [])
+    return Section("", columns, rows, notes if abs(machine) >= _NOTABLE_SHARE else [])
 
 
 def rows_section(comparison: Comparison, result: Result, rows: Sequence[Row]) -> Section:

@@ -132,3 +132,24 @@ def test_the_parts_of_a_block_that_is_compiled_whole_count_as_the_block():
     found = changes(compare(training(layers=parts), training(layers={"stem": 1000, "body": 3500})), "layer")
     assert next(iter(found.items())) == ("body", (5000, 3500, "faster"))
     assert "body.0" not in found
+
+
+def test_a_container_that_a_graph_never_calls_is_not_gone():
+    eager = training(layers={"body": 500, "body.conv": 1000, "body.norm": 300})
+    found = changes(compare(eager, training(layers={"body.conv": 1000}, model="model")), "layer")
+    assert (found["body"], found["body.norm"]) == ((500, 0, "faster"), (300, None, "gone"))
+
+
+def test_kernels_of_a_layer_get_their_own_row_and_the_host_is_no_witness():
+    def on_gpu(kernel, speed):
+        run = training(speed=speed)
+        stream = run.thread("stream 7", device="cuda:0")
+        for step in range(20):
+            start = step * 10_000 * speed + 1
+            run.layer_call(run.layer("head", 1), start, start + kernel, LayerCall.FORWARD_PIECE, track=stream)
+        return run
+
+    comparison = compare(on_gpu(2000, 1), on_gpu(6000, 1.25))
+    first = comparison.view("layer").rows[0]
+    assert (first["label"], first["on_device"], first["change_us"]) == ("head (on the device)", True, 4000)
+    assert (comparison.gate.outcome, comparison.overall[0]["machine_share"]) == ("failed", 0)

@@ -14,6 +14,10 @@ class Place(NamedTuple):
     model: str
     name: str
 
+    def containers(self) -> Iterator["Place"]:
+        ends = [0, *(at for at, letter in enumerate(self.name) if letter in "./")]
+        return (Place(self.model, self.name[:end]) for end in ends if self.name)
+
 
 def match_layers(a: Iterable[Place], b: Iterable[Place]) -> tuple[dict[Place, Place], dict[Place, Place]]:
     """For the layers of each run, the place under which they are compared."""

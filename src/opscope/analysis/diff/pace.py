@@ -94,8 +94,10 @@ def _jackknife(
 
     (before, *less_before), (after, *less_after) = readings(a), readings(b)
     changes = [change(own, after) for own in less_before], [change(before, own) for own in less_after]
-    error = np.sqrt(sum((len(own) - 1) * np.var(own) for own in changes))
-    return Estimate(change(before, after), float(STANDARD_ERRORS * error))
+    # On a log scale, so that half as long is as far from no change as twice as long.
+    error = np.sqrt(sum((len(own) - 1) * np.var(np.log1p(np.maximum(own, -0.999))) for own in changes))
+    share = change(before, after)
+    return Estimate(share, float(abs(np.expm1(np.copysign(STANDARD_ERRORS * error, share)))))
 
 
 def _average(parts: tuple[Floats, Floats], seen: tuple[Floats, Floats]) -> Estimate:

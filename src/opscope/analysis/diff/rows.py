@@ -26,7 +26,7 @@ class _Figures(NamedTuple):
     mean: Floats
     median_error: Floats
     mean_error: Floats
-    count: Floats
+    calls: Floats
     regular: Floats
 
 
@@ -59,7 +59,7 @@ def compare_series(a: ByRank, b: ByRank, pace: Pace | None, step: float, counted
     rows = {}
     for at in order.tolist():
         old, new = (
-            float(value[at]) / 1000 if own.count[at] else None
+            float(value[at]) / 1000 if own.calls[at] else None
             for value, own in ((first, before), (second, after))
         )
         known_noise = None if np.isnan(limit[at]) else float(limit[at]) / 1000
@@ -71,8 +71,8 @@ def compare_series(a: ByRank, b: ByRank, pace: Pace | None, step: float, counted
             "noise_us": known_noise,
             "verdict": verdict_of(old, new, known_noise),
             "statistic": "mean" if by_mean[at] else "median",
-            "a_count": float(before.count[at]) if counted else None,
-            "b_count": float(after.count[at]) if counted else None,
+            "a_count": float(before.calls[at]) if counted else None,
+            "b_count": float(after.calls[at]) if counted else None,
             "a_rank": before.rank[at] if old is not None else None,
             "b_rank": after.rank[at] if new is not None else None,
         }

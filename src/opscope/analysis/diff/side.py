@@ -119,7 +119,7 @@ class Side:
             codes, row = np.unique(found["code"][inside], return_inverse=True)
             cell, size = row * len(start) + step[inside], len(codes) * len(start)
             sums = np.array([np.bincount(cell, found["value"][inside], size), np.bincount(cell, None, size)])
-            yield codes.astype(np.int64), sums.reshape(2, len(codes), len(start))
+            yield codes.astype(np.int64), sums.astype(np.float64).reshape(2, len(codes), len(start))
 
 
 def _summed(keys: Sequence[Key | None], values: Floats, counts: Floats) -> Series:

@@ -25,7 +25,7 @@ def deviation(values: Floats) -> Floats:
 def error_of_median(values: Floats) -> Floats:
     medians = np.stack([np.median(block, -1) for block in blocks(values)], -1)
     independent = 1.2533 * deviation(values) / np.sqrt(values.shape[-1])
-    return np.maximum(independent, deviation(medians) / np.sqrt(medians.shape[-1]))
+    return np.asarray(np.maximum(independent, deviation(medians) / np.sqrt(medians.shape[-1])))
 
 
 def error_of_mean(values: Floats) -> Floats:

@@ -82,7 +82,8 @@ def by_layer(a: Side, b: Side) -> View:
         return {**row, "on_device": on_device}
 
     # A layer's events are its calls, the pieces of its backward pass or a graph's nodes.
-    view = View(*map(renamed, found, places), describe, NO_LAYERS, counted=False)
+    before, after = map(renamed, found, places)
+    view = View(_with_containers(before, after), _with_containers(after, before), describe, NO_LAYERS, False)
     if forward_only:
         view.warnings.append(
             f"Only {'AB'[trains[1]]} has a backward pass, so layers are compared without it."
@@ -165,6 +166,21 @@ def _merged_by(a: ByRank, b: ByRank, name_of: Callable[[Key], object]) -> tuple[
     newer = {name_of(key): key for key in after - before if uses[name_of(key)] == 2}
     twins = {key: newer[name_of(key)] for key in before - after if name_of(key) in newer}
     return _regrouped(a, lambda key: twins.get(key, key)), b
+
+
+def _with_containers(side: ByRank, other: ByRank) -> ByRank:
+    """A graph has no events for a layer that only holds others. That layer takes no time, but is not gone."""
+    keys: list[Any] = _keys(side)
+    containers = {(holder, on_device) for place, on_device in keys for holder in place.containers()}
+    containers -= set(keys)
+    added = [key for key in _keys(other) if key in containers]
+
+    def extended(series: Series) -> Series:
+        found = series.of([*series.keys, *added])
+        found.counts[len(series.keys) :] = 1
+        return found
+
+    return {rank: extended(series) for rank, series in side.items()}
 
 
 def _types(sides: tuple[Side, Side], places: tuple[dict[Place, Place], ...]) -> dict[Place, str]:
