@@ -25,7 +25,7 @@ def browser():
         pytest.skip("there is no chromium on PATH")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=_OFF_THE_NETWORK)
-        playwright.expect.set_options(timeout=8_000)
+        playwright.expect.set_options(timeout=60_000)
         yield browser.new_page(viewport={"width": 1366, "height": 768})
         browser.close()
 

@@ -76,5 +76,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [item if type(item) is int else _plain(item) for item in value]
+        # Most of a page is the timeline's long lists of integers.
+        return value if set(map(type, value)) == {int} else [_plain(item) for item in value]
     return value

@@ -60,7 +60,7 @@ def _tone(comparison: Comparison) -> str:
 def _tiles(row: Row) -> list[Block]:
     name, detail = row["name"].capitalize(), row.get("statistic") or row.get("device") or ""
     tiles = [figure(f"{name} of {side}", row[side.lower()], row["unit"], detail) for side in "AB"]
-    said = {"same": "within noise", "unknown": "noise unknown"}.get(row["verdict"], row["verdict"])
+    said: str = {"same": "within noise", "unknown": "noise unknown"}.get(row["verdict"]) or row["verdict"]
     if row["verdict"] == "same" and row["noise"] and row["a"]:
         said += f" of ±{format_share(row['noise'] / row['a'])}"
     change = figure("Change", row["change_share"], "share", said, worse=1)

@@ -112,6 +112,7 @@ def _pack(
             bool(track.device),
             track.tid != track.pid,
             lane.order,
+            len(lane.label),  # overlaps and marks follow the lane that they are named after
             lane.label,
         )
 

@@ -27,7 +27,7 @@ class Subject:
 
     def command(self, name: str, options: str) -> str:
         """A command line for the same sources, to give what the page leaves out."""
-        sources = shlex.join(map(os.fspath, self.sources))
+        sources = shlex.join(os.fspath(source) for source in self.sources)
         fits = 0 < len(sources) <= _LONGEST_SOURCES and "`" not in sources
         return f"opscope {name} {sources if fits else 'SOURCE'} {options}"
 

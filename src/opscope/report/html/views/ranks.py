@@ -20,7 +20,7 @@ _MOST_CELLS = 12_000
 _MOST_COLUMNS = 200
 _MOST_RANKS = 512
 _TABLE_ROOM = 80_000
-_LEAST_RANGE = 0.25  # of the highest value, so that a healthy job's noise does not get every colour
+_LEAST_RANGE = 0.25  # of the lowest value, so that a healthy job's noise does not get every colour
 _DEVICE_PARTS = [
     ("compute_us", "Compute", "forward"),
     ("non_compute_us", "Only communication or copies", "communication"),
@@ -64,9 +64,9 @@ def _heat_maps(subject: Subject) -> list[Block]:
             by_number = dict(zip(steps.number[kept].tolist(), times[kept].tolist(), strict=True))
             rows.append([by_number.get(number) for number in shown.tolist()])
             steady += [float(times[steps.steady].min()), float(times[steps.steady].max())]
-        high = max(steady)
+        low, high = min(steady), max(steady)
         labels = [f"rank {processes[steps.process].rank}" for steps in found]
-        scale = [min(*steady, high * (1 - _LEAST_RANGE)), high]
+        scale = [low, max(high, low * (1 + _LEAST_RANGE))]
         block = {"label": label, "rows": labels, "steps": shown.tolist(), "values": rows, "range": scale}
         return [{"type": "heatmap", **block}] if high else []
 

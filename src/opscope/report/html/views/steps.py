@@ -1,7 +1,7 @@
 """Step times as stacked phases."""
 
 from opscope.analysis.breakdown import PARTS, split_steps, steady_state
-from opscope.analysis.steps import NO_STEPS, Steps, find_steps
+from opscope.analysis.steps import Steps, find_steps
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block
 from opscope.report.html.charts import slowest_of_each
@@ -20,7 +20,7 @@ def cards(subject: Subject) -> list[Block]:
     store = subject.store
     found = find_steps(store)
     if not found:
-        return [blocks.card("Step time", blocks.notes([NO_STEPS]))]
+        return []  # the verdict says how to get them
     options = [
         (store.dimensions.processes[steps.process].label, _chart(subject, steps))
         for steps in found[:_MOST_PROCESSES]

@@ -54,7 +54,12 @@ def view(subject: Subject) -> list[Block]:
             for step in notable
         ] or [("The whole run", whole), ("Its beginning", _beginning(store, processes))]
         options = [
-            (label, timeline_blocks(Excerpt(store, windows, _MOST_SLICES // 2), _ROOM // 2, [], ""))
+            (
+                label,
+                timeline_blocks(
+                    Excerpt(store, windows, _MOST_SLICES // len(pieces)), _ROOM // len(pieces), [], ""
+                ),
+            )
             for label, windows in pieces
         ]
         held = " and the ".join(f"{step.label.lower()} ({step.number})" for step in notable)
