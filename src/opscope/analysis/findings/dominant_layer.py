@@ -49,7 +49,7 @@ def find(run: Run) -> Finding | None:
     others = [leaf for part in siblings if not any(part is c for c in chain) for leaf in part.leaves()]
     rivals = [part for part in chain[-2].parts if part is not layer] if layer.parts else []
     rival = max(others + rivals, key=lambda other: other.time, default=None)
-    share = min(layer.time * 1000 / run.moments.total, 1)
+    share = min(layer.time * 1000 / max(run.moments.total, 1), 1)
     if (
         rival is None
         or layer.time < thresholds.LAYER_LEAD * rival.time

@@ -8,7 +8,7 @@ import numpy as np
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.finding import Finding, Where
 from opscope.analysis.findings.run import Run, fact
-from opscope.kinds import Origin, Phase
+from opscope.kinds import Phase
 from opscope.units import counted, format_share, format_time
 
 _ABOUT_SHAPES = re.compile(r"size|shape|stride|\w\[\d[\d, ]*\] to ")
@@ -40,9 +40,7 @@ def find(run: Run) -> Finding | None:
         evidence += f" {where.function or 'One function'} was compiled again {counted(count, 'time')}"
         evidence += f", the last because: {reason.splitlines()[0][:200]}" if reason else "."
     # A library's function, such as the `forward` of a Sequential, is found through the line that calls it.
-    if not where.file or any(
-        f.file == where.file and f.origin != Origin.USER for f in run.store.dimensions.functions
-    ):
+    if not where.file or "-packages/" in where.file:
         caller = culprits.place(run.store, culprits.sampled(run.store, run.stepping_tracks, compiling))
         where = caller if caller.function else where
     by_shape = "pad or bucket the inputs to a few fixed shapes, or give torch.compile dynamic=True"

@@ -41,7 +41,7 @@ class Run:
 
     @property
     def is_long_enough(self) -> bool:
-        return len(self.start) >= thresholds.LEAST_STEADY_STEPS
+        return len(self.start) >= thresholds.LEAST_STEADY_STEPS and bool((self.end > self.start).any())
 
     @property
     def selection(self) -> Selection:
