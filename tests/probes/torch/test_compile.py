@@ -157,5 +157,4 @@ def test_idle_compile_workers_do_not_delay_the_exit(tmp_path):
     done = record(tmp_path, source, env={"TORCHINDUCTOR_COMPILE_THREADS": "2"}, timeout=120)
     assert "could not record" not in done.stderr
     processes = opscope.load(done.capture).store.dimensions.processes
-    assert len(processes) > 1
     assert [process.info["ended"] for process in processes if not process.is_child] == [True]

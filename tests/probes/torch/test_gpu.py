@@ -135,6 +135,21 @@ def test_a_real_trace_merges_to_what_its_import_gives(name, tmp_path):
     assert list(ours.sql(allocated)) == list(imported.sql(allocated))
 
 
+def test_a_device_window_carries_allocations_but_leaves_operators_to_the_native_probe(tmp_path):
+    torch = pytest.importorskip("torch")
+    from opscope.probes.torch.tracer_window import TracerWindow, Tracing
+
+    opened = TracerWindow(Tracing(host=False, device=True, shapes=False, memory=True))
+    torch.ones(10).sin()
+    with opened.close().file as file:
+        names = {event["name"] for event in json.load(file)["traceEvents"]}
+        assert "[memory]" in names and "aten::sin" not in names
+        file.seek(0)
+        with opscope.profile(tmp_path, only="operators,memory") as recording:
+            assert merge_window(file, Trail(), 0, with_host=False) > 0
+    assert not opscope.load(recording).sql("SELECT * FROM allocations")
+
+
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
     torch = pytest.importorskip("torch")

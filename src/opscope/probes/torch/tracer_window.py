@@ -15,8 +15,10 @@ import torch
 from torch.autograd import profiler
 
 from opscope import _native
+from opscope.recorder import notes
 
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
+_RANGES_CUT = "A record_function range that was open when a window of torch.profiler closed ends there."
 _FROM_OPERATORS = tuple(
     os.path.join(os.path.dirname(torch.__file__), name)
     for name in ("autograd/", "_ops.py", "_library/", "_dynamo/", "_functorch/", "_inductor/", "jit/")
@@ -48,7 +50,8 @@ class TracerWindow:
         options = (tracing.shapes, tracing.memory, False, False, False, kinds._ExperimentalConfig())
         config = kinds.ProfilerConfig(kinds.ProfilerState.KINETO, *options)
         with _quietly():
-            torch.autograd._prepare_profiler(config, activities)
+            # Allocations on any device are written as the host's events. Its operators still go untraced.
+            torch.autograd._prepare_profiler(config, activities | {kinds.ProfilerActivity.CPU})
         torch.autograd._enable_profiler(config, activities)
         if tracing.device:  # only then does Inductor report its launches of Triton kernels
             profiler._set_is_profiler_enabled(True)
@@ -101,6 +104,7 @@ def _end_ranges() -> None:
     for found in ranges:
         if getattr(found, "record", None) is not None:
             torch.ops.profiler._record_function_exit._RecordFunction(found.record)
+            notes.note("warning", text=_RANGES_CUT, lost=False)
 
 
 def _may_be_in_operator() -> bool:
