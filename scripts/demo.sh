@@ -14,7 +14,7 @@ mkdir "$folder"
 cd "$folder"
 
 "$opscope" run -o resnet18.opscope "$example" --model resnet18 --dataset dummy --lr 0.01 \
-    --batch-size 8 --num-batch 12 --epochs 1 --num-worker 1 --log-interval 4 --save-frequency 0
+    --batch-size 4 --num-batch 10 --epochs 1 --num-worker 1 --log-interval 5 --save-frequency 0
 printf '\nOperators\n'
 "$opscope" stats resnet18.opscope --top 15
 "$opscope" export resnet18.opscope -o resnet18.json
