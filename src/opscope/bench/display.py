@@ -134,5 +134,5 @@ def _gains(group: Sequence[Row]) -> Section:
         return [own] if result is baseline else [own, Column("Gain", gain)]
 
     columns = [column("layer", is_text=True), *(each for result in group for each in columns_of(result))]
-    note = "Time per iteration under the profiler. A fused kernel counts for one of the layers in it."
+    note = "Time per iteration under the profiler. Fusion moves time between neighbouring layers."
     return Section(columns=columns, rows=rows, notes=[note])

@@ -58,7 +58,9 @@ def results_csv(results: Sequence[Row]) -> str:
 def _add_layers(result: Row, capture: Path, iterations: int) -> None:
     store = load_store([capture])
     found = by_layer(store).rows
-    result["warnings"] += source_warnings(store)
+    result["warnings"] += [
+        text.replace("--fusion split", '"fusion": "split"') for text in source_warnings(store)
+    ]
     # The slowest model comes first. Any other is a helper, such as a loss.
     rows = [row for row in found if row["model"] == found[0]["model"]]
     on_device = bool(rows) and "device_us" in rows[0]
