@@ -1,7 +1,5 @@
 """For each kind of finding that needs no accelerator: `explain` finds it, and following the advice helps."""
 
-import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +11,7 @@ from harness import Measure
 import opscope
 
 PROGRAMS = Path(__file__).with_name("advice_programs.py")
+TORCHRUN = Path(__file__).parent.parent / "tests" / "loopback_torchrun.py"
 ON_TWO_RANKS = ("straggler", "exposed-communication")
 KINDS = (
     *("input-bound", "memory-growth", "dispatch-bound", "dominant-layer"),
@@ -23,13 +22,10 @@ KINDS = (
 def run(kind: str, version: str, steps: int, capture: Path | None = None) -> float:
     command = [str(PROGRAMS), kind, version, str(steps)]
     if kind in ON_TWO_RANKS:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-        command = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address, *command]
+        command = [str(TORCHRUN), *command]
     if capture:
         command = ["-m", "opscope", "run", "--quiet", "-o", str(capture), *command]
-    environment = {"GLOO_SOCKET_IFNAME": "lo", **os.environ}
-    done = subprocess.run([sys.executable, *command], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the {kind} program failed:\n{done.stderr}")
     return float(done.stdout)

@@ -8,25 +8,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support import ROOT, free_port, python
+from support import ROOT, TORCHRUN, python
 
 EXAMPLES = ROOT / "examples"
 
-# torchrun's store listens on every interface unless it is handed a socket.
-_TORCHRUN = """
-import functools, socket, sys
-from torch.distributed import run
-from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as static
-
-port = int(sys.argv[1])
-listener = socket.create_server(("127.0.0.1", port))
-static.TCPStore = functools.partial(static.TCPStore, master_listen_fd=listener.detach())
-run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[2:]])
-"""
-
 
 def on_two_ranks(name, *args, cwd):
-    return python("-c", _TORCHRUN, free_port(), EXAMPLES / f"{name}.py", *args, cwd=cwd)
+    return python(TORCHRUN, EXAMPLES / f"{name}.py", *args, cwd=cwd)
 
 
 def example(name, *args, cwd, check=True):

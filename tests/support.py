@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
+TORCHRUN = ROOT / "tests" / "loopback_torchrun.py"
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="there is no ../shared folder")
 

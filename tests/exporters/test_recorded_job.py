@@ -2,11 +2,9 @@
 
 import json
 import pstats
-import socket
-import sys
 
 import pytest
-from support import cli
+from support import TORCHRUN, cli
 
 from opscope.analysis.views import VIEWS, stats
 from opscope.exporters import export
@@ -40,11 +38,7 @@ dist.destroy_process_group()
 def store(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     (folder / "train.py").write_text(SCRIPT)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    cli("run", "-o", "job.opscope", "--quiet", "--shapes", "--", *torchrun, *address, "train.py", cwd=folder)
+    cli("run", "-o", "job.opscope", "--quiet", "--shapes", TORCHRUN, "train.py", cwd=folder)
     return load_store([folder / "job.opscope"])
 
 

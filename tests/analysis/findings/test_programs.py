@@ -2,11 +2,10 @@
 
 import json
 import re
-import socket
 from pathlib import Path
 
 import pytest
-from support import SHARED, cli, cli_json, needs_shared, python
+from support import SHARED, TORCHRUN, cli, cli_json, needs_shared, python
 
 import opscope
 
@@ -101,11 +100,7 @@ def test_slow_logging_is_mentioned(verdict_on):
 def test_the_shared_workloads(tmp_path, name):
     script = SHARED / "workloads" / f"{name}.py"
     expected = json.loads(script.with_name("expected.json").read_text())[script.name]
-    command = [script]
-    if name == "straggler":
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
-        command = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address, script]
+    command = [TORCHRUN, script] if name == "straggler" else [script]
     summary = cli("run", "-o", tmp_path / "out", *command).stderr
     verdict = cli_json("explain", tmp_path / "out")
     assert verdict["steps"] == expected["steps"]

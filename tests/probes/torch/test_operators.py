@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchvision
 from recorded import counts, record, rows, spans_by_process, write
-from support import cli, free_port
+from support import TORCHRUN, cli
 from torch import nn
 
 import opscope
@@ -136,9 +136,8 @@ def test_ranks_that_start_together_build_the_probe_once_and_are_labelled(tmp_pat
         dist.barrier()
         dist.destroy_process_group()
     """
-    torchrun = ["torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     cache = {"OPSCOPE_CACHE_DIR": str(tmp_path / "cache")}
-    done = cli("run", "-q", "-o", "out", "--", *torchrun, write(tmp_path, source), cwd=tmp_path, env=cache)
+    done = cli("run", "-q", "-o", "out", TORCHRUN, write(tmp_path, source), cwd=tmp_path, env=cache)
     assert done.stderr.count("opscope:") == done.stderr.count("compiling the probe") == 1
     found = spans_by_process(tmp_path / "out")
     ranks = {
