@@ -46,6 +46,15 @@ def test_f11_freeing_an_older_tensor_changes_nothing(profiled):
     assert samples == [1_000_000, 3_000_000, 3_400_000, 2_400_000]
 
 
+def test_memory_without_a_compiler(tmp_path):
+    source = PROGRAM.partition('    begin(filename="operators.json")')[0].replace(
+        "; del kept", "; counts(); del kept"
+    )
+    done = run(tmp_path, source, env={"CXX": "/no/compiler", "OPSCOPE_CACHE_DIR": str(tmp_path)})
+    assert "torch.profiler" in done.stderr
+    assert done.given == [{"Memory: cpu/0": {"Count": 4, "Min": 1000, "Max": 3400, "Avg": 2450}}]
+
+
 def test_f21_operators_appear_once_with_small_ids(profiled):
     folder, _, operators, _ = profiled
     assert operators["aten::sin"]["Count"] == operators["SinBackward0"]["Count"] == 10

@@ -7,6 +7,7 @@ import gc
 import importlib
 import json
 import sys
+import time
 
 import mxnet as mx
 from mxnet import autograd, gluon
@@ -71,6 +72,8 @@ def custom(profiler):
     with autograd.record():
         y = mx.nd.Custom(x, op_type="Double")
     y.backward()
+    mx.nd.waitall()
+    time.sleep(0.5)  # its thread frees its arrays some time after it has reported the work done
     return x, y
 
 

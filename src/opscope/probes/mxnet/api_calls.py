@@ -3,7 +3,8 @@
 They are timed here because MXNet aborts if it starts timing them while any thread is inside one.
 """
 
-from collections.abc import Sequence
+import array
+from collections.abc import Callable, Sequence
 
 from opscope import _native
 from opscope.capture.format import Feature, Table
@@ -13,7 +14,7 @@ from opscope.recorder import events, tallies
 
 _CATEGORY = "MXNET_C_API"
 _CALLS, _CONCURRENCY = (_CATEGORY, "MXNet C API Calls"), (_CATEGORY, "MXNet C API Concurrency")
-_API_CALLS, _SPANS = Feature.API_CALLS.value, Table.SPANS.value
+_API_CALLS, _SPANS, _COUNTERS = Feature.API_CALLS.value, Table.SPANS.value, Table.COUNTERS.value
 
 # The functions that MXNet 1.9 logs under other names than their own, or not at all.
 _UNLOGGED_SYMBOL_FUNCTIONS = (
@@ -38,7 +39,7 @@ _LOGGED_AS: dict[str, Sequence[str]] = {
 class ApiCalls:
     def __init__(self) -> None:
         self._calls = self._running = 0
-        self._counters = {key: events.define_name(*key) for key in (_CALLS, _CONCURRENCY)}
+        self._samplers = _sampler(_CALLS), _sampler(_CONCURRENCY)
 
     def layer(self, name: str, function: Function) -> Function:
         logged = () if "Profile" in name else _LOGGED_AS.get(name, [name])
@@ -50,14 +51,15 @@ class ApiCalls:
 
     def _timed(self, name: str, function: Function) -> Function:
         number = events.define_name(_CATEGORY, name, SpanKind.API)
-        now, emit, cover, sample = _native.now, _native.emit, _native.cover_spans, self._sample
+        now, emit, cover = _native.now, _native.emit, _native.cover_spans
+        sample_calls, sample_running = self._samplers
 
         def timed(*arguments: object) -> int:
             self._calls = calls = self._calls + 1
             self._running = running = self._running + 1
             before = now()
-            sample(_CALLS, before, calls)
-            sample(_CONCURRENCY, before, running)
+            sample_calls(before, calls)
+            sample_running(before, running)
             start = now()
             try:
                 return function(*arguments)
@@ -66,11 +68,21 @@ class ApiCalls:
                 self._running = running = self._running - 1
                 emit(_SPANS, _API_CALLS, 0, start, end - start, 0, number)
                 cover(end - start)
-                sample(_CONCURRENCY, end, running)
+                sample_running(end, running)
 
         return timed
 
-    def _sample(self, key: tuple[str, str], time: int, value: int) -> None:
-        events.counter(Feature.API_CALLS, time, self._counters[key], value)
-        if int(tallies.wanted) & _API_CALLS:
-            tallies.by_name[key].add(value)
+
+def _sampler(key: tuple[str, str]) -> Callable[[int, int], None]:
+    """`events.counter` and a tally, with all that can be done ahead done: there are three for each call."""
+    number, emit, by_name = events.define_name(*key), _native.emit, tallies.by_name
+    as_double = array.array("d", [0])
+    as_bits = memoryview(as_double).cast("B").cast("q")
+
+    def sample(time: int, value: int) -> None:
+        as_double[0] = value
+        emit(_COUNTERS, _API_CALLS, 0, time, number, as_bits[0])
+        if tallies.wanted._value_ & _API_CALLS:
+            by_name[key].add(value)
+
+    return sample

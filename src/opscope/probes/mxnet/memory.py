@@ -9,11 +9,10 @@ import numpy as np
 from mxnet.base import MXNetError
 
 from opscope import _native
-from opscope.capture.format import Feature, Table
+from opscope.capture.format import Feature
 from opscope.probes.mxnet import library
 from opscope.probes.mxnet.engine_log import Entries
-from opscope.recorder import events, tallies
-from opscope.recorder.tallies import MEMORY_CATEGORY
+from opscope.recorder import meter, tallies
 from opscope.tables.nesting import Array
 
 _RACE = 5_000  # nanoseconds within which two threads may log their samples in the wrong order
@@ -96,17 +95,12 @@ class MemoryCounters:
             change = np.diff(logged, prepend=self._logged.get(counter, 0))
             self._logged[counter] = int(logged[-1])
             is_certain = _has_no_race(time, thread)
-            key = MEMORY_CATEGORY, self._true_name(counter)
+            name = self._true_name(counter)
             if tallies.wanted & Feature.METER:
-                level = self._tallied.setdefault(counter, _Level()).after(change, is_certain)
-                figures = (level.min(), level.max(), level.sum(dtype=np.float64), level[-1])
-                tallies.by_name[key].add_many(len(level), *map(int, figures))
+                meter.tally(name, self._tallied.setdefault(counter, _Level()).after(change, is_certain))
             if self._recorded is not None:
                 logged = self._recorded.setdefault(counter, _Level()).after(change, is_certain)
-            out = np.zeros((len(time), 8), np.int64)
-            out[:, 0], out[:, 1], out[:, 2] = self._track, time, events.define_name(*key)
-            out[:, 3] = logged.astype(np.float64).view(np.int64)
-            _native.emit_rows(Table.COUNTERS, Feature.MEMORY, out)
+            meter.emit(Feature.MEMORY, name, self._track, time, logged)
 
     def _ready(self, before: int | None) -> Iterator[tuple[str, Array]]:
         for counter, pieces in list(self._waiting.items()):

@@ -9,7 +9,7 @@ from opscope.capture.format import Feature, Table
 from opscope.importers.events import Rows, selected
 from opscope.importers.kineto.memory import ADDRESS, BYTES, pair_changes, take_changes
 from opscope.importers.timeline import Timeline, present
-from opscope.recorder import events
+from opscope.recorder import events, meter, tallies
 from opscope.tables.nesting import Array
 
 
@@ -34,6 +34,10 @@ def add_allocations(timeline: Timeline, place: Callable[[Array, Array], Rows], w
     )
     unpaired = np.ones(len(size), np.bool_)
     unpaired[born] = unpaired[freed] = False
+    if tallies.wanted & Feature.METER:
+        for number in present(changes["device"], len(devices)):
+            its = changes["device"] == number
+            meter.count(names[number].name, track[its], start[its], address[its], size[its], unpaired[its])
     # At one address, an unpaired free can only come before an unpaired allocation.
     for row in np.stack([address, start], axis=1)[unpaired & (size < 0)].tolist():
         _native.retire_tensor(*row)
