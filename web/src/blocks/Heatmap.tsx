@@ -40,7 +40,7 @@ export function HeatmapBlock({ map }: { map: Heatmap }) {
         context.fillStyle = shade(value);
         context.fillRect(left, r * tall, right - left - gap, tall - gap);
         if (wide < 54 || tall < 18) return;
-        context.fillStyle = value > low + 0.7 * (high - low) ? light : dark;
+        context.fillStyle = value > low + 0.65 * (high - low) ? light : dark;
         context.fillText(format(value, "us"), (left + right - gap) / 2, (r + 0.5) * tall);
       }),
     );

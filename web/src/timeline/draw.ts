@@ -1,5 +1,5 @@
 import type { ScaleLinear } from "d3-scale";
-import { hash } from "../canvas";
+import { clamp, hash } from "../canvas";
 import { format, formatMoment } from "../format";
 import type { Counter, Label } from "../model";
 import { color, font, type Theme } from "../theme";
@@ -95,7 +95,7 @@ function drawRow(context: CanvasRenderingContext2D, scene: Scene, row: Slice[], 
 function drawCounter(context: CanvasRenderingContext2D, { x }: Scene, band: Band, counter: Counter): void {
   const [low, high] = [Math.min(0, ...counter.values), Math.max(0, ...counter.values)];
   const [bottom, width] = [band.top + band.height - 1, x.range()[1]];
-  const across = (i: number) => Math.max(-1, Math.min(width, x(counter.times[i] ?? Infinity)));
+  const across = (i: number) => (i < counter.times.length ? clamp(x(counter.times[i]), -1, width) : width);
   context.beginPath();
   context.moveTo(across(0), bottom);
   counter.values.forEach((value, i) => {

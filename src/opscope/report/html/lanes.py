@@ -118,14 +118,14 @@ def _pack(
 
     groups: defaultdict[Group, Block] = defaultdict(lambda: {"lanes": [], "counters": []})
     labels: dict[Label, int] = {}
-    above = ""
+    above = 0
     for lane in sorted(by_lane, key=place):
         pieces = sorted(by_lane[lane], key=lambda piece: piece.start)
         label, thread = _titles(lane, tracks[_track_of(lane)])
         groups[lane.group]["lanes"].append(
             {
                 "label": label,
-                "thread": "" if thread == above else thread,
+                "thread": "" if _track_of(lane) == above else thread,
                 "gaps": [b - a for a, b in pairwise([origin, *(piece.start for piece in pieces)])],
                 "durs": [piece.dur for piece in pieces],
                 "depths": [piece.depth for piece in pieces],
@@ -133,7 +133,7 @@ def _pack(
                 "links": {index: piece.arrow // 2 for index, piece in enumerate(pieces) if piece.arrow},
             }
         )
-        above = thread
+        above = _track_of(lane)
     for (group, category, name), readings in counters.items():
         unit = "bytes" if category in ("memory", "Device Storage") else "number"
         times, values = [moment - origin for moment, _ in readings], [value for _, value in readings]

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from opscope.analysis.operators import by_name
 from opscope.analysis.result import Result, Row
-from opscope.analysis.shapes import NO_SHAPES, by_shape
+from opscope.analysis.shapes import by_shape
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block, size_of
 from opscope.report.html.subject import Scope, Subject
@@ -13,6 +13,7 @@ from opscope.report.html.views.layers import GLANCE_ROWS
 
 _ROOM = 350_000  # for the names, and as much again for the shapes
 _ROOM_OF_ONE = 8_000
+_HOW_TO_GET_SHAPES = "For input shapes, use `opscope run --shapes`, or `record_shapes=True` in torch."
 
 
 def view(subject: Subject) -> list[Block]:
@@ -25,7 +26,7 @@ def view(subject: Subject) -> list[Block]:
         for scope in scopes
         if (result := by_name(store, scope.selection) if scope.selection else whole).rows
     ]
-    about = "Open one for its input shapes." if options[0][1][0]["details"] else NO_SHAPES
+    about = "Open one for its input shapes." if options[0][1][0]["details"] else _HOW_TO_GET_SHAPES
     return [blocks.card("Operators and spans", *blocks.choice("Scope", options), about=about)]
 
 
