@@ -99,7 +99,7 @@ def _way(result: Row, group: Sequence[Row]) -> str:
     """The least that tells a case from its rivals."""
     for keys in (("mode",), ("fusion",), ("mode", "fusion")):
         if len({tuple(other[key] for key in keys) for other in group}) == len(group):
-            return " ".join(result[key] for key in keys)
+            return ", ".join(result[key] if key == "mode" else f"{key} {result[key]}" for key in keys)
     return str(result["name"])
 
 

@@ -62,13 +62,19 @@ def _run_worker(task: str, job: Job, log: BinaryIO) -> int:
     environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "PYTHONFAULTHANDLER": "1"}
     if job.case.threads:
         environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(job.case.threads))
-    return subprocess.run(
+    worker = subprocess.Popen(
         [sys.executable, "-m", "opscope.bench.worker", task, str(job.scratch)],
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
         env=environment,
-    ).returncode
+    )
+    try:
+        return worker.wait()
+    finally:
+        # After Ctrl-C, it must be gone before its scratch folder goes.
+        worker.kill()
+        worker.wait()
 
 
 def _failure(outcome: dict[str, Any], returncode: int) -> dict[str, str]:
