@@ -9,6 +9,7 @@ import duckdb
 from opscope.analysis.public_tables import PUBLIC_TABLES, publish
 from opscope.analysis.result import Result
 from opscope.errors import OpscopeError
+from opscope.tables.progress import hide_progress_bar
 from opscope.tables.store import Store
 from opscope.units import printable
 
@@ -25,9 +26,8 @@ def run_query(store: Store, query: str) -> Result:
     store.derived(publish)
     # A connection of its own, whose transaction is never committed, leaves the store as it was.
     with store.db.cursor() as cursor:
-        cursor.execute(
-            "USE main; SET enable_progress_bar = false; SET python_enable_replacements = false; BEGIN"
-        )
+        hide_progress_bar(cursor)
+        cursor.execute("USE main; SET python_enable_replacements = false; BEGIN")
         try:
             for statement in _one_question(cursor, query):
                 cursor.execute(statement)

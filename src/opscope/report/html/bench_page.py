@@ -112,7 +112,7 @@ def _gains(results: Sequence[Row]) -> list[Block]:
         if rows := [row for row in case["layer_gains"] if row in largest]:
             note = f"{case['name']} against {case['baseline']}: the {counted(len(rows), 'largest change')}."
             options.append((case["name"], [table(columns, rows, notes=[note])]))
-    about = "Per iteration, under the profiler. A fused kernel counts for one of the layers in it."
+    about = "Per iteration, under the profiler. Fusion moves time between neighbouring layers."
     return (
         [blocks.card("Where time was saved", *blocks.choice("Case", options), about=about)] if options else []
     )
