@@ -57,7 +57,9 @@ def by_layer(store: Store, selection: Selection | None = None) -> Result:
         own[keys[number]].update(figures)
         for holder in holders[number]:
             total[holder].update(figures)
-    types = {keys[number]: layer.type for number, layer in layers.items() if layer.type}
+    # An earlier recording in the process may have left a layer of the same name, so those that ran come last.
+    typed = sorted((number for number, layer in layers.items() if layer.type), key=paths.__contains__)
+    types = {keys[number]: layers[number].type for number in typed}
     runs = _graph_runs(store, selection, paths, holders)
     present = {figure for figures in paths.values() for figure in figures}
     if store.row_counts["allocations"]:

@@ -12,7 +12,14 @@ import opscope
 pytest.importorskip("torch")
 
 PROGRAMS = Path(__file__).with_name("programs")
-
+# The key of `where` that the shared answers give.
+WORKLOADS = {
+    "input_bound.py": "function",
+    "leak.py": "line",
+    "tiny_ops.py": "function",
+    "slow_layer.py": "layer",
+    "healthy.py": None,
+}
 # The kind, and the function or the layer.
 SLOW = {
     "python_in_the_dataset": ("input-bound", "decode"),
@@ -57,7 +64,8 @@ def cases(module):
 @pytest.fixture(scope="module")
 def verdict_on(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
-    python(PROGRAMS / "record.py", folder, "healthy", "leaks", "slow")
+    scripts = [SHARED / "workloads" / name for name in WORKLOADS] if SHARED.is_dir() else []
+    python(PROGRAMS / "record.py", folder, *scripts, "healthy", "leaks", "slow", timeout=550)
     return lambda case: opscope.load(folder / case).explain()
 
 
@@ -95,20 +103,23 @@ def test_slow_logging_is_mentioned(verdict_on):
     assert "outside the model" in warning and "report_progress" in warning
 
 
-@needs_shared
-@pytest.mark.parametrize("name", ["input_bound", "leak", "tiny_ops", "slow_layer", "straggler", "healthy"])
-def test_the_shared_workloads(tmp_path, name):
-    script = SHARED / "workloads" / f"{name}.py"
-    expected = json.loads(script.with_name("expected.json").read_text())[script.name]
-    command = [TORCHRUN, script] if name == "straggler" else [script]
-    summary = cli("run", "-o", tmp_path / "out", *command).stderr
-    verdict = cli_json("explain", tmp_path / "out")
+def check_workload(name, key, verdict):
+    expected = json.loads((SHARED / "workloads/expected.json").read_text())[name]
     assert verdict["steps"] == expected["steps"]
-    if expected["finding"] is None:
-        assert verdict["findings"] == [] and "Healthy" in summary
-        return
-    (finding,) = verdict["findings"]
-    assert finding["kind"] == expected["finding"] and f"Verdict: {finding['kind']}" in summary
-    key = {"leak": "line", "slow_layer": "layer", "straggler": "rank"}.get(name, "function")
-    assert str(finding["where"][key]).endswith(str(expected["where"]))
-    assert finding["where"]["holder"] == expected.get("holder")
+    assert [finding["kind"] for finding in verdict["findings"]] == [expected["finding"]] * bool(key)
+    for finding in verdict["findings"]:
+        assert str(finding["where"][key]).removeprefix("Forecaster.") == str(expected["where"])
+        assert finding["where"]["holder"] == expected.get("holder")
+
+
+@needs_shared
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_shared_workloads(verdict_on, name):
+    check_workload(name, WORKLOADS[name], verdict_on(name))
+
+
+@needs_shared
+def test_the_shared_straggler(tmp_path):
+    done = cli("run", "-o", tmp_path / "out", TORCHRUN, SHARED / "workloads/straggler.py")
+    assert "Verdict: straggler" in done.stderr
+    check_workload("straggler.py", "rank", cli_json("explain", tmp_path / "out"))

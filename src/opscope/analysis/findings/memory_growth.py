@@ -35,7 +35,7 @@ def _describe(run: Run, device: int, old: Old, rate: int, warnings: list[str]) -
     store, steps = run.store, len(run.start)
     growing = growing_frames(old, steps)
     kept = ((old.died >= steps) | old.joined) & np.isin(old.frame, list(growing))
-    holder = _holder(run, old.start[kept])
+    holder = _holder(run, _births(run, list(growing), np.unique(old.frame[kept & old.joined]).tolist()))
     name = fact(holder, "name", str)
     if bound := _bound(holder):
         warnings.append(f"{name} was still filling, by {format_bytes(rate)} a step. It is no leak: {bound}.")
@@ -66,6 +66,14 @@ def _describe(run: Run, device: int, old: Old, rate: int, warnings: list[str]) -
         _keeping_line(run, holder, made)._replace(holder=name),
         {"bytes_per_step": rate},
     )
+
+
+def _births(run: Run, frames: list[int], joining: list[int]) -> Times:
+    """When the tensors that pile up were made. Warm-up is included: the probe may have looked then."""
+    return run.store.columns(
+        f"SELECT start FROM allocations WHERE {one_of('frame', frames)} AND {one_of('track', _tracks(run))} "
+        f"AND (freed >= {run.end.max()} OR {one_of('frame', joining)})"
+    )["start"]
 
 
 def _bound(holder: dict[str, Any] | None) -> str | None:
