@@ -42,10 +42,10 @@ def photos(tmp_path_factory):
 
 
 def test_it_learns_and_resumes_in_another_mode(tmp_path, photos):
-    options = [*SMALL, "--dataset", photos, "--lr-steps", "3,4", "--log-interval", 5, "--prefix", "saved"]
-    first = train(tmp_path, *options, "--mode", "symbolic", "--epochs", 4, "--save-frequency", 4)
-    assert logged(first, "validation: accuracy=")[3] > 0.8
-    assert logged(first, "learning rate: ") == pytest.approx({0: 3e-3, 1: 3e-3, 2: 3e-3, 3: 3e-4})
+    options = [*SMALL, "--dataset", photos, "--lr-steps", "4,5", "--log-interval", 5, "--prefix", "saved"]
+    first = train(tmp_path, *options, "--mode", "symbolic", "--epochs", 5, "--save-frequency", 5)
+    assert logged(first, "validation: accuracy=")[4] > 0.8
+    assert logged(first, "learning rate: ") == pytest.approx({0: 3e-3, 1: 3e-3, 2: 3e-3, 3: 3e-3, 4: 3e-4})
     _, *later = logged(first, "time cost: ").values()
     assert float(first.stdout.removeprefix("Average epoch time: ")) == pytest.approx(np.mean(later), abs=1e-5)
     assert re.search(
@@ -53,10 +53,10 @@ def test_it_learns_and_resumes_in_another_mode(tmp_path, photos):
     )
     assert "[Epoch 3] validation" in (tmp_path / "image-classification.log").read_text()
 
-    (checkpoint,) = tmp_path.glob("saved/resnet18_v1_3_acc_*.pt")
-    second = train(tmp_path, *options, "--epochs", 5, "--resume", checkpoint, "--save-frequency", 0)
-    assert logged(second, "learning rate: ") == pytest.approx({4: 3e-5})
-    assert logged(second, "validation: accuracy=")[4] > 0.8
+    (checkpoint,) = tmp_path.glob("saved/resnet18_v1_4_acc_*.pt")
+    second = train(tmp_path, *options, "--epochs", 6, "--resume", checkpoint, "--save-frequency", 0)
+    assert logged(second, "learning rate: ") == pytest.approx({5: 3e-5})
+    assert logged(second, "validation: accuracy=")[5] > 0.8
 
 
 def test_both_profilers(tmp_path):

@@ -65,7 +65,7 @@ class TorchWorkload:
     def _in_mode(self) -> Any:
         if self._case.mode == "hybrid":
             torch.compiler.reset()
-            # A recording splits compiled code by running it eagerly, and the timing must be of the same thing.
+            # A recording splits compiled code by running it eagerly, and the timing must match that.
             return torch.compile(self.model, disable=self._case.fusion == "split")
         if self._case.mode == "symbolic":
             return torch.export.export(self.model, (self.batches[0],)).module()
