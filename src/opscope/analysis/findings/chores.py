@@ -12,6 +12,8 @@ def remark(run: Run) -> str | None:
     share = run.share(run.per_step(between))
     if share < thresholds.CHORE_SHARE or not (run.phases.phase == Phase.FORWARD).any():
         return None
+    if run.engine_busy:
+        return None  # waiting for its results looks like any other wait
     seen = culprits.sampled(run.store, run.stepping_tracks, between)
     chores = [activity for activity in seen if activity.state != SampleState.OPERATOR]
     share *= culprits.total(chores) / max(culprits.total(seen), 1)

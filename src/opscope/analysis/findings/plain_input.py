@@ -26,7 +26,7 @@ _MODEL_LIKE = 0.25  # this much of the time inside operators, and a function may
 def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
     """The time in each step that went to making batches, and what was seen of it."""
     everything = Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.COMPILE, Phase.GC
-    between = run.moments - run.during(*everything) - run.device_busy
+    between = run.moments - run.during(*everything) - run.device_busy - run.engine_busy
     lost = run.per_step(between) - run.part("communication").clip(max=run.per_step(between))
     if not run.store.row_counts["samples"] or run.share(lost) < thresholds.INPUT_SHARE / 4:
         return lost * 0, []

@@ -13,7 +13,7 @@ from opscope.analysis.findings import thresholds
 from opscope.analysis.intervals import Intervals, Times, union
 from opscope.analysis.selection import Selection, host_tracks, names_of_kind, one_of
 from opscope.analysis.steps import Phases, Steps, read_phases
-from opscope.kinds import Phase
+from opscope.kinds import Phase, SpanKind
 from opscope.tables.dimensions import Process
 from opscope.tables.store import Store
 from opscope.units import format_time
@@ -75,6 +75,12 @@ class Run:
         tracks = self.store.dimensions.tracks.items()
         streams = [n for n, track in tracks if track.process == self.steps.process and track.device]
         return self.spans(streams, one_of("name", names_of_kind(self.store, *WORK)))
+
+    @cached_property
+    def engine_busy(self) -> Intervals:
+        """When graphs ran on other threads, as JAX's do after the call that starts them has returned."""
+        others = [track for track in self.threads if track not in self.stepping_tracks]
+        return self.spans(others, one_of("name", names_of_kind(self.store, SpanKind.GRAPH_OPERATOR)))
 
     def during(self, *phases: Phase) -> Intervals:
         """Another thread's data or forward phase is not this loop's, but its backward and its pauses are."""
