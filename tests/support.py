@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -38,9 +37,3 @@ def cli(*args, **options):
 
 def cli_json(*args, **options):
     return json.loads(cli(*args, "--format", "json", **options).stdout)
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]

@@ -135,9 +135,9 @@ def _job_state(statuses: list[Status]) -> str:
 
 
 def _recent(store: Store, steps: Steps) -> Steps:
-    """The newest steps, as the steady ones. Part of the first, and of the first after a pause, is missing."""
+    """The newest steps, as the steady ones. Part of the first is missing."""
     first = min(int(np.searchsorted(steps.start, steps.end[-1] - WINDOW_NS)), len(steps) - LEAST_STEPS)
-    resumed = np.searchsorted(steps.end, recording_began(store, steps.process)) + 1
+    resumed = np.searchsorted(steps.end, recording_began(store, steps.process))
     return dataclasses.replace(steps, warm_up=max([first, 1, *resumed[resumed < len(steps)].tolist()]))
 
 

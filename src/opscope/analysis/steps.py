@@ -91,16 +91,21 @@ def read_phases(store: Store, process: int) -> Phases:
 
 def recording_began(store: Store, process: int) -> Times:
     """Each moment at which recording was switched on in a process."""
-    return store.derived(_switches).get(process, np.zeros(0, np.int64))
+    return _switches_of(store, process)[0]
+
+
+def _switches_of(store: Store, process: int) -> Times:
+    """Two rows: those moments, and the thread that did it."""
+    return store.derived(_switches).get(process, np.zeros((2, 0), np.int64))
 
 
 def _switches(store: Store) -> dict[int, Times]:
     names = [n for n, name in store.dimensions.names.items() if name[:2] == ("opscope", "recording on")]
     rows = store.rows(
-        "SELECT t.process, list(m.start ORDER BY m.start) FROM marks m JOIN tracks t ON m.track = t.id "
-        f"WHERE {one_of('m.name', names)} GROUP BY 1"
+        "SELECT t.process, list([m.start, m.track] ORDER BY m.start) "
+        f"FROM marks m JOIN tracks t ON m.track = t.id WHERE {one_of('m.name', names)} GROUP BY 1"
     )
-    return {process: np.array(moments, np.int64) for process, moments in rows}
+    return {process: np.array(switches, np.int64).T for process, switches in rows}
 
 
 def _find_all(store: Store) -> list[Steps]:
@@ -133,11 +138,23 @@ def _find(store: Store, process: int) -> Steps | None:
         # --steps switches recording on between two steps; anything else may do so in the middle of one.
         whole_first = bool((store.dimensions.processes[process].info.get("options") or {}).get("steps"))
         start = _starts(phases, start, end, number, recording_began(store, process), whole_first)
+    whole = ~_joined_midway(store, process, track, end, number)
+    if whole.any():
+        number, track, start, end = number[whole], track[whole], start[whole], end[whole]
     compiling = phases.cover(phases.phase == Phase.COMPILE).within(start, end) > 0
     warm_up = _count_warm_up(end - start, compiling, first_is_warm=whole_first and number[0] > 0)
     named = int(phases.name[rows[-1]])
     name = store.dimensions.names[named].name if named else ""
     return Steps(process, basis, name, number, track, start, end, warm_up)
+
+
+def _joined_midway(store: Store, process: int, track: Times, end: Times, number: Times) -> NDArray[np.bool_]:
+    """The steps that were under way when another thread resumed recording, as it does for `opscope ctl`."""
+    partial = np.zeros(len(end), np.bool_)
+    for moment, thread in _switches_of(store, process).T:
+        later = np.flatnonzero(end > moment)[:1]
+        partial[later] = (track[later] != thread) & (number[later] > 0)
+    return partial
 
 
 def _marked(phases: Phases) -> _Rows:

@@ -14,6 +14,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Rich would turn the "A:B:N" of --steps into an emoji
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
@@ -34,14 +35,14 @@ def _options(
 
 
 # Command modules import NumPy and DuckDB inside their functions, so that `run` and `--help` start fast.
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command(short_help="Record a program.", context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(stats.stats)
-app.command()(explain.explain)
+app.command(short_help="Say what limits a run, and what to try.")(explain.explain)
 app.command()(diff.diff)
 app.command()(report.report)
-app.command()(export.export)
+app.command(short_help="Write a timeline, a pstats file or Parquet.")(export.export)
 app.command()(sql.sql)
-app.command()(top.top)
+app.command(short_help="Watch a running job.")(top.top)
 app.command()(ctl.ctl)
 app.command()(bench.bench)
 

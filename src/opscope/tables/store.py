@@ -39,6 +39,12 @@ def _room_errors() -> Iterator[None]:
         ) from error
 
 
+def hide_progress(connection: duckdb.DuckDBPyConnection) -> None:
+    # In a notebook without ipywidgets DuckDB has no bar, and refuses even to turn it off.
+    with contextlib.suppress(duckdb.InvalidInputException):
+        connection.execute("SET enable_progress_bar = false")
+
+
 class Store:
     """The event tables of `schema.py`, in the SQL schema `raw`, which queries here see without a prefix.
 
@@ -64,7 +70,8 @@ class Store:
                 "preserve_insertion_order": False,
             }
         )
-        self._db.execute("SET enable_progress_bar = false; CREATE SCHEMA raw; USE raw")
+        hide_progress(self._db)
+        self._db.execute("CREATE SCHEMA raw; USE raw")
         for table, columns in TABLES.items():
             typed = ", ".join(f'"{name}" {_SQL_TYPES[c.dtype]} DEFAULT 0' for name, c in columns.items())
             self._db.execute(f"CREATE TABLE {table} ({typed})")

@@ -91,7 +91,9 @@ class DynamoProbe(Probe):
 
     def _note_recompiles(self) -> None:
         converter = sys.modules["torch._dynamo.convert_frame"]
-        exceeds = converter.exceeds_recompile_limit
+        exceeds = getattr(converter, "exceeds_recompile_limit", None)
+        if exceeds is None:  # an older torch: recompiles are timed, but their reasons are not known
+            return
 
         @functools.wraps(exceeds)
         def check_and_note(*args: Any, **kwargs: Any) -> Any:

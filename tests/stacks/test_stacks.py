@@ -1,0 +1,100 @@
+"""Other people's code, unchanged, under `opscope run`."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+import torch
+from recorded import rows
+from support import cli
+
+import opscope
+
+PROGRAMS = Path(__file__).with_name("programs")
+
+
+@pytest.fixture
+def run_both_ways(tmp_path, capsys, monkeypatch):
+    """Checks that a program prints the same with and without opscope, and gives its trace and summary."""
+
+    def run(name):
+        recorded = cli("run", "-o", tmp_path / "out", PROGRAMS / name, cwd=tmp_path)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name])
+        threads = torch.get_num_threads()
+        runpy.run_path(str(PROGRAMS / name))
+        torch.set_num_threads(threads)
+        assert recorded.stdout == capsys.readouterr().out != ""
+        trace = opscope.load(tmp_path / "out")
+        assert trace.stats().complete
+        assert "could not" not in recorded.stderr
+        return trace
+
+    return run
+
+
+def layers(trace):
+    return {row["name"]: row for row in trace.stats("layer")}
+
+
+def findings(trace):
+    return [finding["kind"] for finding in trace.explain()["findings"]]
+
+
+def test_a_hugging_face_trainer_with_gradient_accumulation(run_both_ways):
+    trace = run_both_ways("trainer.py")
+    assert len(trace.stats("step")) == 8
+    layer = layers(trace)["distilbert.transformer.layer.1.ffn.lin1"]
+    assert layer["count"] == 16
+    assert layer["backward_us"] > 0
+    assert findings(trace) == []
+
+
+def test_generate_takes_a_step_for_each_token(run_both_ways):
+    trace = run_both_ways("generate.py")
+    assert len(trace.stats("step")) == 12
+    assert layers(trace)["transformer.h.2.mlp.c_fc"]["count"] == 12
+    assert "memory-growth" not in findings(trace)  # the cache of keys and values is meant to grow
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_lightning_module(run_both_ways):
+    trace = run_both_ways("lightning_fit.py")
+    steps = trace.stats("step")
+    assert len(steps) == 12
+    assert all(step["backward_us"] > step["optimizer_us"] > 0 for step in steps[2:5])
+    assert layers(trace)["decoder.2"]["count"] == layers(trace)["criterion"]["count"] == 12 + 3 * 2
+    assert findings(trace) == []
+
+
+def test_a_program_that_uses_torch_profiler_itself(run_both_ways):
+    trace = run_both_ways("own_profiler.py")
+    assert len(trace.stats("step")) == 8
+    assert layers(trace)["6"]["count"] == 8
+
+
+def test_a_plain_numpy_script(run_both_ways):
+    trace = run_both_ways("plain_numpy.py")
+    assert trace.stats("function")[0]["name"] == "solve"
+    assert len(trace.stats("step")) == 0
+    assert findings(trace) == []
+
+
+def test_a_notebook(tmp_path):
+    cells = [
+        "import opscope, torch\nmodel = torch.nn.Sequential(torch.nn.Linear(4, 4))",
+        "def work():\n    return [model(torch.ones(4)) for _ in range(5)]",
+        "with opscope.profile('cell', python=True) as recording:\n    work()\nrecording",
+        "recording.stats('layer')",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    client = nbclient.NotebookClient(notebook, resources={"metadata": {"path": str(tmp_path)}})
+    client.execute()
+    profile, table = (cell.outputs[-1].data["text/html"] for cell in notebook.cells[2:])
+    assert "<iframe" in profile
+    assert "<table" in table
+    assert len(opscope.load(tmp_path / "cell").stats("step")) == 5
+    assert next(iter(rows(tmp_path / "cell", "function"))).startswith("work")
