@@ -9,7 +9,7 @@ import nbformat
 import pytest
 import torch
 from recorded import rows
-from support import cli
+from support import TORCHRUN, cli, python
 
 import opscope
 
@@ -81,6 +81,22 @@ def test_a_plain_numpy_script(run_both_ways):
     assert trace.stats("function")[0]["name"] == "solve"
     assert len(trace.stats("step")) == 0
     assert findings(trace) == []
+
+
+def test_a_threaded_onnx_runtime_server(run_both_ways):
+    trace = run_both_ways("onnx_server.py")
+    assert len(trace.stats("step")) == 120
+    assert [layers(trace)[name]["count"] for name in ("first", "second", "third")] == [120] * 3
+    assert findings(trace) == []
+
+
+def test_two_ranks_of_ddp(tmp_path):
+    recorded = cli("run", "-o", tmp_path / "out", TORCHRUN, PROGRAMS / "ddp.py")
+    assert recorded.stdout == python(TORCHRUN, PROGRAMS / "ddp.py").stdout != ""
+    trace = opscope.load(tmp_path / "out")
+    assert trace.stats().complete
+    assert [(row["rank"], row["steps"]) for row in trace.stats("rank")] == [(0, 10), (1, 10)]
+    assert layers(trace)["module.2"]["count"] == 20
 
 
 def test_a_notebook(tmp_path):

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from opscope.errors import OpscopeError
 from opscope.tables.dimensions import Dimensions
 from opscope.tables.part import Columns, Part
+from opscope.tables.progress import hide_progress_bar
 from opscope.tables.schema import TABLES
 
 MEMORY_LIMIT = "500MB"
@@ -37,12 +38,6 @@ def _room_errors() -> Iterator[None]:
             f"there was no room to work on these events ({str(error).splitlines()[0]}). Set TMPDIR to a "
             f"folder with more free space than {tempfile.gettempdir()}, or read fewer sources at once."
         ) from error
-
-
-def hide_progress(connection: duckdb.DuckDBPyConnection) -> None:
-    # In a notebook without ipywidgets DuckDB has no bar, and refuses even to turn it off.
-    with contextlib.suppress(duckdb.InvalidInputException):
-        connection.execute("SET enable_progress_bar = false")
 
 
 class Store:
@@ -70,7 +65,7 @@ class Store:
                 "preserve_insertion_order": False,
             }
         )
-        hide_progress(self._db)
+        hide_progress_bar(self._db)
         self._db.execute("CREATE SCHEMA raw; USE raw")
         for table, columns in TABLES.items():
             typed = ", ".join(f'"{name}" {_SQL_TYPES[c.dtype]} DEFAULT 0' for name, c in columns.items())
