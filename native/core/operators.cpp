@@ -15,11 +15,15 @@ namespace {
 
 enum class Sort : uint8_t { kOperator, kBackwardTask, kCollective, kGraph, kRange };
 
+// Known by its hash alone. The framework evicts our lines between calls, so each one read is a cache miss.
 struct KnownName {
-  std::string text;
-  Sort sort = Sort::kOperator;
+  uint64_t hash = 0;
   Id ids[2] = {0, 0};  // outside and inside a graph; as a range only the first
-  bool as_range = false;
+  Sort sort = Sort::kOperator;
+};
+
+struct alignas(64) NamePair {
+  KnownName names[2];
 };
 
 struct KnownDetail {
@@ -33,8 +37,7 @@ constexpr size_t kCacheSize = 512;
 
 // Direct-mapped, so that the recorder's lock is taken only for a name that this thread has not met lately.
 struct ThreadCaches {
-  KnownName* by_address[kCacheSize] = {};
-  KnownName names[2 * kCacheSize];
+  NamePair pairs[kCacheSize];
   std::vector<KnownDetail> details;
 };
 
@@ -66,38 +69,37 @@ ThreadCaches& caches_of(ThreadLog& thread) {
   return *thread.caches;
 }
 
-KnownName& find_by_text(ThreadCaches& caches, std::string_view text, bool as_range) {
-  KnownName* const pair = &caches.names[hash_bytes(text) % kCacheSize * 2];
-  for (KnownName* known : {pair, pair + 1}) {
-    if (known->text == text && known->as_range == as_range) return *known;
+// Words may overlap, which saves a loop over the last bytes. Every byte counts, and so does the length.
+inline uint64_t hash_name(std::string_view text, bool as_range) {
+  if (text.size() < 8) return hash_bytes(text, as_range);
+  uint64_t hash = mix(as_range, text.size()), word;
+  for (size_t at = 0; at + 8 < text.size(); at += 8) {
+    std::memcpy(&word, text.data() + at, 8);
+    hash = mix(hash, word);
   }
-  pair[1] = std::move(pair[0]);
-  return pair[0] = {std::string(text), sort_of(text, as_range), {0, 0}, as_range};
+  std::memcpy(&word, text.data() + text.size() - 8, 8);
+  return mix(hash, word);
 }
 
-// An operator's name has a fixed address, but other names are temporaries, so the text is always checked.
-KnownName& find_name(ThreadLog& thread, const char* text, bool as_range) {
-  ThreadCaches& caches = caches_of(thread);
-  KnownName*& guess = caches.by_address[mix(0, reinterpret_cast<uintptr_t>(text)) % kCacheSize];
-  if (!guess || guess->as_range != as_range || std::strcmp(guess->text.c_str(), text) != 0) {
-    guess = &find_by_text(caches, text, as_range);
-  }
-  return *guess;
+inline KnownName& find_name(ThreadLog& thread, std::string_view text, bool as_range) {
+  const uint64_t hash = hash_name(text, as_range);
+  KnownName* const pair = caches_of(thread).pairs[hash % kCacheSize].names;
+  if (pair[0].hash == hash) return pair[0];
+  if (pair[1].hash == hash) return pair[1];
+  pair[1] = pair[0];
+  return pair[0] = {hash, {0, 0}, sort_of(text, as_range)};
 }
 
-Id define(const KnownName& name, bool in_graph) {
-  if (name.sort == Sort::kCollective)
-    return recorder::define_name(SpanKind::kCollective, "collective", name.text);
-  if (name.sort == Sort::kRange || name.sort == Sort::kGraph) {
-    return recorder::define_name(SpanKind::kRange, "user_annotation", name.text);
-  }
-  return recorder::define_name(in_graph ? SpanKind::kGraphOperator : SpanKind::kOperator, "operator",
-                               name.text);
+Id define(std::string_view text, Sort sort, bool in_graph) {
+  if (sort == Sort::kCollective) return recorder::define_name(SpanKind::kCollective, "collective", text);
+  if (sort == Sort::kRange || sort == Sort::kGraph)
+    return recorder::define_name(SpanKind::kRange, "user_annotation", text);
+  return recorder::define_name(in_graph ? SpanKind::kGraphOperator : SpanKind::kOperator, "operator", text);
 }
 
-Id id_of(KnownName& name, bool in_graph) {
+inline Id id_of(KnownName& name, const char* text, bool in_graph) {
   Id& id = name.ids[in_graph];
-  if (!id) id = define(name, in_graph);
+  if (!id) id = define(text, name.sort, in_graph);
   return id;
 }
 
@@ -111,10 +113,10 @@ inline OpenOperator& open_operator(ThreadLog& thread, const void* key, const cha
     const Site* site = graphs::enter_site(thread);
     open.is_site = site != nullptr;
     if (site && !detail) detail = site->detail;
-    thread.context.outermost_operator = id_of(name, true);
+    thread.context.outermost_operator = id_of(name, text, true);
   }
   Context inner = thread.context;
-  open.name = id_of(name, inner.in_graph);
+  open.name = id_of(name, text, inner.in_graph);
   open.detail = detail;
   open.is_backward_task = name.sort == Sort::kBackwardTask && !ignored;
   open.feature = ignored ? 0 : inner.in_graph || name.sort == Sort::kGraph ? kGraphOperators : kOperators;
@@ -132,7 +134,7 @@ void move_task_into_graph(ThreadLog& thread, const char* node_name) {
   if (thread.operators.empty() || !thread.operators.back().is_backward_task) return;
   const std::string task_name = std::string(kBackwardTaskPrefix) + node_name;
   OpenOperator& task = thread.operators.back();
-  task.name = id_of(find_name(thread, task_name.c_str(), false), true);
+  task.name = id_of(find_name(thread, task_name, false), task_name.c_str(), true);
   task.feature = kGraphOperators;
   thread.context.in_graph = true;
 }
@@ -155,7 +157,7 @@ void begin_backward_node(const void* key, const char* name, Id detail, uint64_t 
 
 void begin_range(OpscopeRange* range, const char* text, Id detail, int is_async) {
   ThreadLog& thread = this_thread();
-  const Id name = id_of(find_name(thread, text, true), false);
+  const Id name = id_of(find_name(thread, text, true), text, false);
   const Context& context = thread.context;
   const uint16_t feature = thread.ignores_operators() ? 0 : kOperators | kGraphOperators | kSteps;
   const Nesting::Open open = thread.spans.open(clock::now());

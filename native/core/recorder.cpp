@@ -137,6 +137,7 @@ void retire_thread(void* argument) {
 
 void start_over_in_child() {
   g_features.store(0, std::memory_order_relaxed);
+  recorder::g_open_since = 0;
   clock::release();
   // The mappings are shared with the parent, which goes on using them.
   for (ThreadLog* log : g_state->logs) drop_ring(*log);
@@ -190,6 +191,8 @@ bool ThreadLog::make_room() {
 
 namespace recorder {
 
+std::atomic<int64_t> g_open_since{0};
+
 Id define(const Definition& definition) {
   Lock lock(g_lock);
   return define_locked(definition);
@@ -217,6 +220,7 @@ int open(SinkOptions options) {
     if (first) {
       settle_home();
       clock::anchor();
+      g_open_since = clock::now();
     }
   }
   start_draining();
@@ -241,13 +245,9 @@ void close(int handle) {
       if (t_log) drop_ring(*t_log);
     }
     if (!g_state->sinks.empty()) return;
+    g_open_since = 0;
   }
   stop_draining();
-}
-
-bool any_open() {
-  Lock lock(g_lock);
-  return !g_state->sinks.empty();
 }
 
 void stop_draining() {
@@ -258,7 +258,7 @@ void stop_draining() {
 
 void start_draining() {
   // Without the thread, each ring is still drained by its owner, and the system clock keeps time.
-  if (!any_open() || !g_state->drain.start(kDrainPeriod / 5)) return;
+  if (!open_since() || !g_state->drain.start(kDrainPeriod / 5)) return;
   Lock lock(g_lock);
   clock::steer();
 }

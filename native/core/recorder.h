@@ -19,7 +19,6 @@ std::string encoded_definition(Id id);  // empty if there is none
 // One thread at a time may open, close, or stop and start the drain.
 int open(SinkOptions options);  // a handle to a paused sink
 void close(int sink);
-bool any_open();
 void stop_draining();
 void start_draining();
 
@@ -30,6 +29,11 @@ void note_overflow();
 
 // Where a mapped file of this name belongs, or "" if it must stay in memory.
 std::string mapped_file_path(const std::string& name);
+
+extern std::atomic<int64_t> g_open_since;
+
+// Since when there has been a sink, paused or not; 0 while there is none.
+inline int64_t open_since() { return g_open_since.load(std::memory_order_relaxed); }
 
 // When any sink last paused. An interval that began after this, while none records, is of use to none.
 int64_t last_pause();

@@ -66,7 +66,7 @@ void close_sink(int sink) {
     }
   });
   recorder::close(sink);
-  if (!recorder::any_open()) ledger::clear();
+  if (!recorder::open_since()) ledger::clear();
 }
 
 PyObject* span_totals(PyObject*, PyObject* arguments) {

@@ -95,17 +95,18 @@ void destroy(Span* span) {
   Py_DECREF(type);
 }
 
-// The clock is read even while nothing records: a span that ends after recording has begun is kept whole.
+// The clock is read even while paused: a span that ends after recording has resumed is kept whole.
 PyObject* enter(Span* span, PyObject*) {
   Start* start = g_unused ? std::exchange(g_unused, g_unused->earlier) : &g_starts.emplace_back();
   ThreadLog& thread = this_thread();
-  *start = {thread.spans.open(clock::now()), span, thread.track, thread.context.layer, span->latest};
+  *start = {thread.spans.open(recorder::open_since() ? clock::now() : 0), span, thread.track,
+            thread.context.layer, span->latest};
   span->latest = start;
   return Py_NewRef(&span->ob_base);
 }
 
 PyObject* leave(Span* span, PyObject* const*, Py_ssize_t) {
-  const int64_t now = clock::now();
+  const int64_t open_since = recorder::open_since(), now = open_since ? clock::now() : 0;
   ThreadLog& thread = this_thread();
   Start** link = &span->latest;
   while (*link && (*link)->track != thread.track) link = &(*link)->earlier;
@@ -113,7 +114,12 @@ PyObject* leave(Span* span, PyObject* const*, Py_ssize_t) {
   Start* const start = *link;
   if (!start) Py_RETURN_NONE;
   *link = start->earlier;
+  if (!open_since) {
+    recycle(start);
+    Py_RETURN_NONE;
+  }
 
+  if (!start->interval.start) start->interval.start = open_since;
   Nesting::Closed closed{start->interval.start, std::max<int64_t>(now - start->interval.start, 0), 0};
   if (start->track == thread.track) closed = thread.spans.close(start->interval, now);
   if (wanted(kUserSpans) || closed.start < recorder::last_pause()) {
@@ -159,6 +165,7 @@ void write_open_spans(int sink) {
   std::vector<Event> events;
   for (Start& start : g_starts) {
     if (!start.span) continue;
+    if (!start.interval.start) start.interval.start = recorder::open_since();
     Nesting::Closed closed{start.interval.start, std::max<int64_t>(now - start.interval.start, 0), 0};
     if (start.track == caller.track) closed = caller.spans.peek(start.interval, now);
     events.push_back({kSpans,

@@ -15,7 +15,9 @@ from opscope.tables.part import Part
 __all__ = ["NoEventsLeftError", "NotATraceError", "read_trace"]
 
 # The first that recognises a file reads it.
-_DIALECTS: list[Dialect] = [m.DIALECT for m in (profiler_file, kineto, viztracer, onnxruntime, mxnet, xprof, chrome)]
+_DIALECTS: list[Dialect] = [
+    m.DIALECT for m in (profiler_file, kineto, viztracer, onnxruntime, mxnet, xprof, chrome)
+]
 _WANTED_ARGS = {key: slot for dialect in _DIALECTS for key, slot in dialect.args.items()}
 
 

@@ -20,8 +20,11 @@ def write_control(folder: str, word: str) -> None:
 
 
 def read_control(folder: str) -> str | None:
+    path = os.path.join(folder, CONTROL_FILE)
+    if not os.access(path, os.F_OK):  # the usual case, ten times a second
+        return None
     try:
-        with open(os.path.join(folder, CONTROL_FILE), "rb") as file:
+        with open(path, "rb") as file:
             return file.read(16).decode("utf-8-sig", "replace").strip().lower()
     except OSError:
         return None

@@ -117,9 +117,7 @@ def _join(handovers: list[children.Handover], forked: bool) -> None:
         try:
             _open(handover, owned=False, forked=forked).look_around()
         except OSError as error:
-            notice(
-                f"a process runs unrecorded: cannot write to {handover.capture}: {error.strerror}."
-            )
+            notice(f"a process runs unrecorded: cannot write to {handover.capture}: {error.strerror}.")
     if _sessions:
         _apply()
     else:
@@ -208,9 +206,9 @@ def _tend() -> None:
         for session in list(_sessions):
             if not session.look_around():
                 end(session)
-        if _sessions:
+        if any(session.features != session.applied for session in _sessions):
             _apply()
-            _probes.each(lambda probe: probe.tend())
+        _probes.each(lambda probe: probe.tend())
     finally:
         _lock.release()
     for chore in list(chores):

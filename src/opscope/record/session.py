@@ -63,7 +63,8 @@ class Session:
             self._parent_records = (
                 state.get("state", "recording" if self._parent_records else "") == "recording"
             )
-        return not self.failed
+        # A sink that cannot write stops asking for events.
+        return not self.applied or bool(_native.features())
 
     @property
     def failed(self) -> bool:

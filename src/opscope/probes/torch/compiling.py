@@ -115,9 +115,8 @@ class DynamoProbe(Probe):
 
         self.patch(kind, "__init__", create_and_hook)
         self.undo.callback(self._unhook)
-        if (
-            self._frames.always_optimize_code_objects.values or self._frames.cached_backends
-        ):  # else none exists
+        # The search takes tens of milliseconds, so it is made only if something has been compiled.
+        if self._frames.always_optimize_code_objects.values or any(self._frames.cached_backends.values()):
             for found in gc.get_referrers(kind):
                 if type(found) is kind and hasattr(found, "enter_exit_hooks"):
                     self._hook(found)
