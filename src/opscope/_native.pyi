@@ -65,10 +65,10 @@ def cover_spans(duration: int, /) -> None:
     """Takes time out of the self time of this thread's open spans, for a span that is handed over later."""
 
 def read_xline(line: memoryview, stat: int, other_stat: int, /) -> tuple[int, int, bytes]:
-    """An XLA `XLine`'s id and start, and its events that have the stat: kind, offset, duration, both stats."""
+    """An XLA line's id and start, and its events with the stat: kind, offset, duration, both stats."""
 
 def intercept_calls(kind: type, before: Callable[..., Any], after: Callable[[Any, Any], object], /) -> None:
-    """For one type at a time. Unless `before(callee, args, kwargs)` gives None, `after(that, result)` follows."""
+    """One type at a time. If `before(callee, args, kwargs)` gives a value, `after(it, result)` follows."""
 
 def stop_intercepting() -> None: ...
 def read_mxnet_log(text: bytes | mmap, /) -> tuple[list[tuple[str, str]], bytes, bytes]:

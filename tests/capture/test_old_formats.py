@@ -1,4 +1,4 @@
-"""Captures keep opening. Each fixture holds a closed and a killed capture, and what was read from them then."""
+"""Captures keep opening. Each fixture holds a closed and a killed capture, and what they read as."""
 
 import json
 import subprocess

@@ -91,7 +91,8 @@ def read_phases(store: Store, process: int) -> Phases:
 
 def recording_began(store: Store, process: int) -> Times:
     """Each moment at which recording was switched on in a process."""
-    return _switches_of(store, process)[0]
+    moments: Times = _switches_of(store, process)[0]
+    return moments
 
 
 def _switches_of(store: Store, process: int) -> Times:

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 import torch
 from recorded import counts
@@ -74,3 +76,35 @@ def test_the_phases_of_a_step_are_all_seen_and_sum_to_it(tmp_path):
         parts = [row[f"{part}_us"] for part in ("data", "forward", "backward", "optimizer", "other")]
         assert min(parts) > 0
         assert sum(parts) == pytest.approx(row["total_us"], abs=0.01)
+
+
+def test_closing_a_window_does_no_work_for_the_events_in_it(tmp_path):
+    tensor = torch.ones(1)
+    with opscope.profile(tmp_path, steps="0:1"):
+        began = time.thread_time()
+        for _ in range(200_000):
+            tensor.neg()
+        closing = time.thread_time()
+        opscope.step()
+        assert time.thread_time() - closing < (closing - began) / 10
+    assert counts(tmp_path) == {"aten::neg": 200_000}
+
+
+def test_no_patch_of_torch_remains_afterwards(tmp_path):
+    import torch._dynamo
+
+    def attributes():
+        owners = [
+            torch.autograd,
+            nn.Module,
+            torch.optim.Optimizer,
+            torch.fx.GraphModule,
+            torch._dynamo.convert_frame,
+        ]
+        return [{name: value for name, value in vars(owner).items() if callable(value)} for owner in owners]
+
+    train(1)
+    before = attributes()
+    with opscope.profile(tmp_path, python=True, shapes=True):
+        train(3)
+    assert attributes() == before

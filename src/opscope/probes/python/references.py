@@ -158,7 +158,8 @@ def limit_of(path: Sequence[Reached]) -> int | None:
     for reached in path[-3:]:
         owner: Any = reached.value
         if type(owner) is _LRU_CACHE:
-            return _LRU_CACHE.cache_info(owner).maxsize
+            size: int | None = _LRU_CACHE.cache_info(owner).maxsize
+            return size
         if kind in (list, dict, deque):
             for name, most in attributes(owner).items():
                 if type(name) is str and name.lstrip("_") in _CAPACITIES and type(most) is int:
