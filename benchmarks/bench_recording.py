@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ from opscope.probes.torch.build import compile_against_torch
 
 def measure(scale: float) -> Iterator[Measure]:
     floor = empty_callback()
-    for title, work, count in (("`add` loop", add_loop(), 20_000), ("small MLP", small_mlp(), 100)):
+    for title, work, count in (("`add` loop", add_loop(), 10_000), ("small MLP", small_mlp(), 50)):
         yield from per_operator(title, work, count, floor, max(int(60 * scale), 1))
         yield from to_table(title, work, count, int(1_000_000 * scale))
     yield from spans(max(int(15 * scale), 1))
@@ -53,7 +54,7 @@ def empty_callback() -> Watcher:
 def per_operator(title: str, work: Work, count: int, floor: Watcher, rounds: int) -> Iterator[Measure]:
     watchers = {"floor": floor, "ours": lambda: with_opscope(only="operators"), "torch": with_torch_profiler}
     operators = operators_in(work, count)
-    plain, added = added_seconds(work, count, watchers, rounds, warm_up=count // 4)
+    plain, added = added_seconds(work, count, watchers, rounds, warm_up=count // 2)
     ns = {name: seconds / operators * 1e9 for name, seconds in added.items()}
     yield Measure(
         f"Time added per operator, {title}, against an empty callback",
@@ -71,12 +72,14 @@ def per_operator(title: str, work: Work, count: int, floor: Watcher, rounds: int
     def whole(watcher: Watcher) -> float:
         began = time.perf_counter()
         with watcher():
-            work(10 * count)
-        return (time.perf_counter() - began) / (10 * operators) * 1e9
+            work(4 * count)
+        seconds = time.perf_counter() - began
+        gc.collect()  # or the next case would pay for freeing this one's events
+        return seconds / (4 * operators) * 1e9
 
     cases = {"plain": contextlib.nullcontext, "ours": watchers["ours"], "torch": with_torch_profiler}
     total = interleaved(
-        {name: lambda w=watcher: whole(w) for name, watcher in cases.items()}, rounds // 8 + 1
+        {name: lambda w=watcher: whole(w) for name, watcher in cases.items()}, rounds // 4 + 1
     )
     ours, theirs = total["ours"] - total["plain"], total["torch"] - total["plain"]
     yield Measure(

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import onnx_models
 import onnxruntime
 import pytest
@@ -18,9 +17,8 @@ import opscope
 def test_twice_as_many_events_as_onnx_runtime_can_hold(tmp_path):
     with opscope.profile(tmp_path):
         session = onnxruntime.InferenceSession(onnx_models.chain(100))
-        (feed,) = session.get_inputs()
         for _ in range(20_000):
-            session.run(None, {feed.name: np.ones(feed.shape, np.float32)})
+            session.run(None, onnx_models.FEED)
     table = opscope.load(tmp_path).stats()
     assert [row["count"] for row in table if row["category"] == "operator"] == [20_000] * 100
     assert table.complete

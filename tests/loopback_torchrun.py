@@ -15,4 +15,6 @@ listener = socket.create_server(("127.0.0.1", 0))
 port = listener.getsockname()[1]
 static.TCPStore = functools.partial(static.TCPStore, master_listen_fd=listener.detach())
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+rank_site = os.path.join(os.path.dirname(__file__), "rank_site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), rank_site]))
 run.main(["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
