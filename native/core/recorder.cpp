@@ -182,7 +182,7 @@ bool ThreadLog::make_room() {
     Lock lock(g_lock);
     drain_ring(*this);
     publish_features();
-  } else if (waiting >= kStride) {
+  } else if (waiting >= 2 * kStride) {  // each wake costs a trip to the filesystem
     g_state->drain.wake();
   }
   limit = written + kStride;
