@@ -39,7 +39,7 @@ def huge_trace(tmp_path, monkeypatch):
     monkeypatch.setenv("OPSCOPE_CACHE_DIR", str(tmp_path / "cache"))
     from bench_import import write_trace
 
-    write_trace(tmp_path / "huge.json", 15_015_000)
+    write_trace(tmp_path / "huge.json", 16_516_500)
     yield tmp_path / "huge.json"
     (tmp_path / "huge.json").unlink()
 
@@ -47,7 +47,7 @@ def huge_trace(tmp_path, monkeypatch):
 def test_a_trace_of_two_gigabytes_is_summarised_in_one_and_a_step_cut_out(huge_trace, tmp_path):
     assert huge_trace.stat().st_size > 2 * 10**9
     assert peak_bytes_of("stats", huge_trace, "--format", "json", output=tmp_path / "stats") < 2**30
-    assert sum(row["count"] for row in json.loads((tmp_path / "stats").read_text())["rows"]) == 15_015_000
+    assert sum(row["count"] for row in json.loads((tmp_path / "stats").read_text())["rows"]) == 16_516_500
     peak_bytes_of(
         "export", huge_trace, "--steps", "700:701", "-o", tmp_path / "step.json", output=tmp_path / "log"
     )

@@ -70,7 +70,9 @@ def test_100_million_events_from_8_threads_with_forks_and_racing_recordings(tmp_
     done = record(tmp_path, STORM, timeout=3000)
     forks, growth = map(int, done.stdout.split())
     assert forks >= 10
-    assert span_counts(done.capture) == {"work": 99_000_000, "aten::neg": 1_000_000, "child": 1000 * forks}
+    start_up = dict.fromkeys(("aten::ones", "aten::empty", "aten::fill_"), 1)
+    expected = {"work": 99_000_000, "aten::neg": 1_000_000, "child": 1000 * forks, **start_up}
+    assert span_counts(done.capture) == expected
     assert growth < 16_000_000
 
 
