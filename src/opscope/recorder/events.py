@@ -9,7 +9,7 @@ import struct
 
 from opscope import _native
 from opscope.capture.format import Defined, Feature, Table
-from opscope.kinds import LayerCall, MarkScope, Phase, SpanKind
+from opscope.kinds import MarkScope, SpanKind
 
 _DOUBLE, _INTEGER = struct.Struct("<d"), struct.Struct("<q")
 
@@ -55,27 +55,6 @@ def span(
     """`nested` is the time of the spans directly inside it."""
     _native.emit(
         Table.SPANS, feature, track, start, duration, nested, name, layer, detail, depth | link << 16
-    )
-
-
-def layer_call(track: int, start: int, duration: int, layer: int, kind: LayerCall, nested: int = 0) -> None:
-    _native.emit(Table.LAYER_CALLS, Feature.LAYERS, track, start, duration, nested, layer, kind)
-
-
-def allocation(
-    track: int,
-    start: int,
-    freed: int | None,
-    size: int,
-    device: int,
-    *,
-    name: int = 0,
-    layer: int = 0,
-    phase: Phase = Phase.NONE,
-) -> None:
-    lifetime = -1 if freed is None else freed - start
-    _native.emit(
-        Table.ALLOCATIONS, Feature.MEMORY, track, start, lifetime, size, name, layer, 0, device << 16 | phase
     )
 
 
