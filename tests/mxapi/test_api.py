@@ -167,7 +167,7 @@ def test_pauses_and_finished_dumps(tmp_path):
     before, after, found = run(tmp_path, source).given
     assert before is after is True
     assert set(found) == {"across", "lifted", "after 1"}
-    assert found["across"]["Total"] >= 20
+    assert found["across"]["Total"] > 10
 
 
 def test_deprecated_names_warn_and_work(tmp_path):

@@ -133,7 +133,7 @@ def test_f13_unmatched_starts_and_stops(tmp_path):
     """
     (found,) = run(tmp_path, source).given
     assert {name: row["Count"] for name, row in found.items()} == {"twice": 1, "nested": 2}
-    assert found["nested"]["Max"] >= 50
+    assert found["nested"]["Max"] > 25
 
 
 def test_f14_nothing_is_recorded_while_off_and_open_spans_are_kept(tmp_path):

@@ -11,7 +11,10 @@ import opscope
 
 pytestmark = needs_mxnet
 
-WORKLOADS = ["imperative", "symbolic", "hybrid", "custom", "objects"]
+WORKLOADS = ["imperative", "symbolic", "hybrid", "objects", "custom"]
+# A wait is an operator only if the array happens not to be ready. Custom operators run on threads that
+# start as needed, each with its own seed, and that may free arrays after the stop, so they come last.
+BY_CHANCE = {"custom": ("WaitForVar", "DeleteVariable", "SetSeed", "Memory: cpu/0")}
 
 
 @pytest.fixture(scope="module")
@@ -26,19 +29,19 @@ def results(tmp_path_factory):
     return found["mxnet"], found["opscope"], folder
 
 
-def _counts(dumped):
-    # A wait is an operator only if the array happens not to be ready.
+def _counts(results, workload):
+    left_out = BY_CHANCE.get(workload, ("WaitForVar",))
     return {
-        (group, category): {name: row["Count"] for name, row in rows.items() if name != "WaitForVar"}
+        (group, category): {name: row["Count"] for name, row in rows.items() if not name.endswith(left_out)}
         for group in ("Time", "Memory")
-        for category, rows in dumped[group].items()
+        for category, rows in results[workload][group].items()
     }
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_categories_names_and_counts_are_the_originals(results, workload):
     original, ours, _ = results
-    assert _counts(ours[workload]) == _counts(original[workload])
+    assert _counts(ours, workload) == _counts(original, workload)
     assert ours[workload]["Unit"] == original[workload]["Unit"]
 
 
@@ -47,7 +50,7 @@ def test_custom_operators_have_their_rows(results):
     assert {"Double::pure_python", "_backward_Double::pure_python", "Double::_mul_scalar"} <= set(rows)
 
 
-@pytest.mark.parametrize("workload", WORKLOADS[:4])
+@pytest.mark.parametrize("workload", [name for name in WORKLOADS if name != "objects"])
 def test_f21_the_file_holds_each_span_once_and_loads_back(results, workload):
     _, ours, folder = results
     expected = {

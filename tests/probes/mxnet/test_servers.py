@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 
+import pytest
 from profiled import MXNET_PYTHON, left_in, needs_mxnet, run_mxnet, trace_events
 
 pytestmark = needs_mxnet
@@ -39,13 +40,21 @@ WORKER = """
 """
 
 
-def test_commands_reach_the_server_and_leave_the_worker_alone(tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+@pytest.fixture
+def ports():
+    """A port for each role. The system hands a bound one to nobody else, yet MXNet may listen on it."""
+    with contextlib.ExitStack() as stack:
+        held = {role: stack.enter_context(socket.socket()) for role in ("scheduler", "server", "worker")}
+        for holder in held.values():
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+        yield {role: str(holder.getsockname()[1]) for role, holder in held.items()}
+
+
+def test_commands_reach_the_server_and_leave_the_worker_alone(tmp_path, ports):
     job = {
         "DMLC_PS_ROOT_URI": "127.0.0.1",
-        "DMLC_PS_ROOT_PORT": str(port),
+        "DMLC_PS_ROOT_PORT": ports["scheduler"],
         "DMLC_NODE_HOST": "127.0.0.1",
         "DMLC_NUM_SERVER": "1",
         "DMLC_NUM_WORKER": "1",
@@ -53,16 +62,15 @@ def test_commands_reach_the_server_and_leave_the_worker_alone(tmp_path):
     with contextlib.ExitStack() as stack:
         others = []
         for role in ("scheduler", "server"):
-            environment = {**os.environ, **job, "DMLC_ROLE": role}
+            environment = {**os.environ, **job, "DMLC_ROLE": role, "PORT": ports[role]}
             others.append(
                 subprocess.Popen([MXNET_PYTHON, "-c", "import mxnet"], cwd=tmp_path, env=environment)
             )
             stack.callback(others[-1].wait)
             stack.callback(others[-1].kill)
-        local, freed, name = run_mxnet(
-            tmp_path, WORKER, env={**job, "DMLC_ROLE": "worker"}, timeout=120
-        ).given
-        assert [other.wait(60) for other in others] == [0, 0]
+        worker = {**job, "DMLC_ROLE": "worker", "PORT": ports["worker"]}
+        local, freed, name = run_mxnet(tmp_path, WORKER, env=worker).given
+        assert [other.wait(300) for other in others] == [0, 0]
     assert "distributed" in local
     assert "distributed" in freed
     assert "cannot hold" in name

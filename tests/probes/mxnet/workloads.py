@@ -7,7 +7,6 @@ import gc
 import importlib
 import json
 import sys
-import time
 
 import mxnet as mx
 from mxnet import autograd, gluon
@@ -72,8 +71,6 @@ def custom(profiler):
     with autograd.record():
         y = mx.nd.Custom(x, op_type="Double")
     y.backward()
-    mx.nd.waitall()
-    time.sleep(0.5)  # its thread frees its arrays some time after it has reported the work done
     return x, y
 
 
@@ -91,11 +88,15 @@ def main():
     profiler = importlib.import_module(f"{sys.argv[1]}.profiler")
     # The collector would free arrays at other moments in the two runs.
     gc.disable()
-    results, kept = {}, []
+    results, kept, fence = {}, [], mx.nd.ones(1)
+    mx.nd.waitall()
     for name in sys.argv[2:]:
         profiler.set_config(profile_all=True, aggregate_stats=True, continuous_dump=False, filename=name)
         profiler.set_state("run")
         kept.append(globals()[name](profiler))
+        mx.nd.waitall()
+        # The engine's thread frees an operator's arrays after it has reported it done, and before its next.
+        mx.nd.negative(fence, out=fence)
         mx.nd.waitall()
         profiler.set_state("stop")
         results[name] = json.loads(profiler.dumps(format="json", reset=True))

@@ -14,6 +14,7 @@ from onnxruntime.capi import _pybind_state as core
 from recorded import counts
 
 import opscope
+from opscope.probes.graphs import wait_until
 
 
 def losses(capture):
@@ -49,7 +50,7 @@ def test_nothing_stays_patched_or_alive(capture):
         engine = weakref.ref(session._sess)
         del session
         InferenceSession(chain(1)).run(None, FEED)
-        assert engine() is None
+        assert wait_until(lambda: engine() is None, 60)  # the background thread may be letting go of it
     gc.collect()
     assert before == (dict(vars(core.InferenceSession)), dict(vars(InferenceSession)))
     assert counts(capture)["sin0"] == 2
