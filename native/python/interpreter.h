@@ -77,6 +77,16 @@ bool is_plausible(Memory& memory, const Position& position) {
   return position.offset >= -1;
 }
 
+// Whether a chain can end here. A frame forgets its caller when it yields, and in 3.10 when it returns,
+// so a chain that was read meanwhile stops short.
+template <typename Memory>
+bool can_be_outermost(Memory& memory, [[maybe_unused]] Frame* frame, PyCodeObject* code) {
+#if PY_VERSION_HEX < 0x030B0000
+  if (memory.get(&frame->f_state) != FRAME_EXECUTING) return false;
+#endif
+  return !(memory.get(&code->co_flags) & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR));
+}
+
 // A frame before its first instruction shows in no traceback either.
 template <typename Memory>
 bool has_started([[maybe_unused]] Memory& memory, [[maybe_unused]] const Position& position) {

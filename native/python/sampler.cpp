@@ -14,7 +14,7 @@ namespace {
 
 constexpr int64_t kMeanPeriod = 5'000'000;
 constexpr int64_t kLongestWaitingSample = 50'000'000;  // an idle thread's samples merge up to this
-constexpr int kAttempts = 5;
+constexpr int kAttempts = 50;                          // nested generators stand still for few readings
 constexpr size_t kMostThreads = 4096;
 
 int64_t cpu_time_of(int thread_id) {
@@ -87,9 +87,9 @@ class Sampler {
   void sample(PyThreadState* state, int64_t now) {
     const int thread_id = interpreter::thread_id_of(memory_, state);
     const int64_t cpu_time = thread_id > 0 ? cpu_time_of(thread_id) : -1;
-    if (cpu_time < 0 || thread_id == housekeeping_thread_id() ||
-        !interpreter::innermost_frame(memory_, state))
-      return;
+    if (cpu_time < 0 || thread_id == housekeeping_thread_id()) return;
+    const bool in_python = interpreter::holds_lock(memory_, state);
+    if (!in_python && !interpreter::innermost_frame(memory_, state)) return;
     Thread& thread = threads_[thread_id];
     if (thread.end == now) return;
     if (!thread.track) thread.track = recorder::define_thread(thread_id);
@@ -98,13 +98,7 @@ class Sampler {
     SampleState doing = thread.state;
     // A thread that has not run is where it was.
     if (std::exchange(thread.cpu_time, cpu_time) != cpu_time || doing != SampleState::kWaiting) {
-      const bool in_python = interpreter::holds_lock(memory_, state);
-      std::optional<Id> stack = other_stack(memory_, state);
-      for (int attempt = 1; !stack && attempt < kAttempts; ++attempt) {
-        memory_.refresh();
-        stack = other_stack(memory_, state);
-      }
-      frame = stack.value_or(0);
+      if (!(frame = read_patiently(state))) return;
       doing = in_python ? SampleState::kPython : state_outside_python(thread_id);
     }
     const bool merges = doing == SampleState::kWaiting && thread.state == doing && thread.frame == frame &&
@@ -115,6 +109,17 @@ class Sampler {
     }
     thread.end = now;
     if (doing != SampleState::kWaiting) write_pending(thread);
+  }
+
+  // Gives 0 for a thread that runs no Python code. A single reading may only seem so.
+  Id read_patiently(PyThreadState* state) {
+    std::optional<Id> stack;
+    for (int attempt = 0; attempt < kAttempts; ++attempt, memory_.refresh()) {
+      if ((stack = other_stack(memory_, state)).value_or(0)) return *stack;
+    }
+    if (stack) return 0;
+    const Id unread = define_function("(stack changed too fast to read)", "~", 0, Origin::kLibrary);
+    return recorder::define({Defined::kFrame, {0, unread, 0}});
   }
 
   SampleState state_outside_python(int thread_id) const {

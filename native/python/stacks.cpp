@@ -85,17 +85,28 @@ std::optional<StackCache::Place> resolve(Memory& memory, const interpreter::Posi
   return StackCache::Place{define_function(name, file, first_line, origin), line, origin};
 }
 
+// Frames that change while they are read make a chain that stops short, or runs in a circle.
+template <typename Memory>
+bool ends_well(Memory& memory, const interpreter::Position* positions, size_t depth,
+               interpreter::Frame* outermost) {
+  const interpreter::Position& last = positions[depth - 1];
+  if (depth < kDeepestStack) return interpreter::can_be_outermost(memory, outermost, last.code);
+  return std::none_of(positions, &last, [&](const auto& inner) { return inner.caller == last.caller; });
+}
+
 template <typename Memory>
 std::optional<Id> read_stack(Memory& memory, PyThreadState* state, ThreadLog& reader) {
   // The chain is copied first, and at once, because it is the part that changes.
   interpreter::Position positions[kDeepestStack];
   size_t depth = 0, visited = 0;
+  interpreter::Frame* outermost = nullptr;
   for (auto* frame = interpreter::innermost_frame(memory, state); frame && depth < kDeepestStack;) {
     if (++visited > 4 * kDeepestStack) return std::nullopt;
-    positions[depth] = interpreter::position_of(memory, frame);
-    frame = positions[depth].caller;
-    depth += positions[depth].code != nullptr;
+    const auto& position = positions[depth] = interpreter::position_of(memory, frame);
+    if (position.code) outermost = frame, ++depth;
+    frame = position.caller;
   }
+  if (Memory::kMayTear && depth && !ends_well(memory, positions, depth, outermost)) return std::nullopt;
   uint64_t identities[kDeepestStack], hash = 0;
   for (size_t index = 0; index < depth; ++index) {
     if (Memory::kMayTear && !interpreter::is_plausible(memory, positions[index])) return std::nullopt;

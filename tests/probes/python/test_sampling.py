@@ -10,18 +10,18 @@ import hashlib, multiprocessing, threading, time
 
 def compute():
     began = time.perf_counter()
-    while time.perf_counter() - began < 0.4: sum(range(1000))
+    while time.perf_counter() - began < 0.8: sum(range(1000))
 
 def naïve_wait():
-    time.sleep(0.4)
+    time.sleep(0.8)
 
 def without_the_lock():
     began = time.perf_counter()
-    while time.perf_counter() - began < 0.4:
+    while time.perf_counter() - began < 0.8:
         hashlib.sha256(DATA).digest()
 
 def in_thread():
-    time.sleep(0.3)
+    time.sleep(0.8)
 
 def in_worker():
     compute()
@@ -56,18 +56,18 @@ def capture(tmp_path_factory):
 def test_python_time_stands_apart_from_waiting_and_native_code(capture, function, column):
     row = rows(capture, "function")[function]
     assert row["count"] is None
-    assert row[column] > max(250_000, 0.7 * row["self_us"])
+    assert row[column] > max(400_000, 0.7 * row["self_us"])
 
 
 def test_threads_and_workers_are_sampled(capture):
     found = rows(capture, "function")
-    assert found["in_thread"]["total_us"] > 200_000
-    assert found["in_worker"]["total_us"] > 250_000
+    assert found["in_thread"]["total_us"] > 400_000
+    assert found["in_worker"]["total_us"] > 400_000
 
 
 def test_lines_are_the_real_ones(capture):
     lines = {(row["name"], row["line"]): row["self_us"] for row in opscope.load(capture).stats("line")}
-    assert min(lines["compute", 5], lines["naïve_wait", 8], lines["without_the_lock", 13]) > 250_000
+    assert min(lines["compute", 5], lines["naïve_wait", 8], lines["without_the_lock", 13]) > 400_000
 
 
 def test_python_that_never_holds_the_lock_for_long_is_still_seen(capture):
@@ -93,6 +93,28 @@ def test_stacks_that_change_fast_and_code_that_dies_do_no_harm(tmp_path):
     assert own <= {"<module>", "dive", "churn", "<genexpr>", "<listcomp>"}
 
 
+@pytest.mark.parametrize(("callee", "work"), [("nested", "sum(nested(10))"), ("fibonacci", "fibonacci(15)")])
+def test_a_caller_keeps_the_time_of_frames_that_change_while_they_are_read(callee, work, tmp_path):
+    source = f"""
+        import os, time
+        cores = sorted(os.sched_getaffinity(0))  # on one core the program would stand still for the sampler
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, cores[:1] if thread == os.getpid() else cores[-1:])
+        def nested(depth):
+            for item in nested(depth - 1) if depth else range(1000):
+                yield item
+        def fibonacci(n):
+            return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+        def caller():
+            began = time.perf_counter()
+            while time.perf_counter() - began < 1:
+                {work}
+        caller()
+    """
+    found = rows(record(tmp_path, source).capture, "function")
+    assert found["caller"]["total_us"] > 0.9 * found[callee]["total_us"]
+
+
 def test_code_that_is_freed_while_it_is_read_leaves_no_garbage(tmp_path):
     source = """
         import time
@@ -105,7 +127,7 @@ def test_code_that_is_freed_while_it_is_read_leaves_no_garbage(tmp_path):
     functions = opscope.load(record(tmp_path, source).capture).store.dimensions.functions
     made = [function for function in functions if function.file == "/made.py"]
     assert all(re.fullmatch(r"made_\d+|<module>", function.name) and function.line == 1 for function in made)
-    assert all(re.fullmatch(r"/.*\.py|<.*>|", function.file) for function in functions)
+    assert all(re.fullmatch(r"/.*\.py|<.*>|~|", function.file) for function in functions)
 
 
 def test_after_very_many_stacks_library_frames_give_way_and_say_so(tmp_path):
@@ -115,10 +137,10 @@ def test_after_very_many_stacks_library_frames_give_way_and_say_so(tmp_path):
             with opscope.span(str(number)): pass
         def late():
             began = time.perf_counter()
-            while time.perf_counter() - began < 0.5:
+            while time.perf_counter() - began < 1:
                 json.dumps([[1.5]] * 500, indent=1, sort_keys=True)
         late()
     """
     found = rows(record(tmp_path, source).capture, "function")
-    assert found["late"]["total_us"] > 300_000
+    assert found["late"]["total_us"] > 500_000
     assert "(library frames left out)" in found
