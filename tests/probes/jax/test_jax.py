@@ -59,6 +59,16 @@ with opscope.profile("theirs.opscope"):
     with jax.profiler.trace("their-trace"):
         jax.block_until_ready(train(2))
     train(4)
+with opscope.profile("contended.opscope"):
+    served, is_over = [], threading.Event()
+    def serve():
+        while not is_over.is_set():
+            served.append(jax.block_until_ready(train(1)))
+    (server := threading.Thread(target=serve)).start()
+    with jax.profiler.trace("their-contended-trace"):
+        train(1)
+    is_over.set(), server.join()
+open("served", "w").write(str(len(served)))
 with jax.profiler.trace("their-longer-trace"), opscope.profile("inside-theirs.opscope"):
     train(1)
 options = jax.profiler.ProfileOptions()
@@ -84,6 +94,18 @@ with opscope.profile("recompiles.opscope"):
         step(None, x)
     except TypeError:
         train(1)
+
+@jax.jit
+def accumulate(total):
+    total[...] = jax.lax.fori_loop(0, 40, lambda _, y: jnp.sin(y @ y), total[...])
+total = jax.new_ref(jnp.ones((256, 256)))
+with opscope.profile("no-result.opscope"):
+    accumulate(total), accumulate(total)
+
+ahead, mapped = jax.jit(loss).lower([x, x], x).compile(), jax.pmap(lambda x: x @ x)
+with opscope.profile("other-calls.opscope"):
+    ahead([x, x], x), mapped(x[None])
+    jax.grad(lambda x: jax.nn.log_softmax(x).sum())(x)
 
 assert type(step).__flags__ & 1 << 11, "calls are fast again"
 assert isinstance(jax._src.lib._profiler.ProfilerSession, type)
@@ -169,6 +191,27 @@ def test_the_programs_own_trace_and_the_capture_both_get_their_operators(folder)
     assert not store.complete
     assert "only in the program's own" in store.warnings[0]
     assert "held no operators" in opscope.load(folder / "blind.opscope").store.warnings[0]
+
+
+def test_a_trace_that_starts_while_another_thread_calls(folder):
+    found = operators(folder / "contended.opscope")
+    assert set(found.values()) == {int((folder / "served").read_text()) + 1}
+    assert set(found) <= set(counts(next(folder.glob("their-contended-trace/**/*.trace.json.gz"))))
+
+
+def test_a_call_without_a_result_is_waited_for(folder):
+    assert max(operators(folder / "no-result.opscope").values()) >= 80
+    assert {count % 2 for count in operators(folder / "no-result.opscope").values()} == {0}
+
+
+def test_pmap_and_compiled_functions_are_models_and_eager_gradients_are_not(folder):
+    store = opscope.load(folder / "other-calls.opscope").store
+    called = store.rows(f"SELECT name FROM phases WHERE phase = {Phase.FORWARD:d} ORDER BY start")
+    assert [store.dimensions.names[name].name for (name,) in called] == ["loss", "pmap"]
+    assert {row["model"] for row in opscope.load(folder / "other-calls.opscope").stats("layer")} == {
+        "loss",
+        "pmap",
+    }
 
 
 def test_profile_symbolic_and_profile_imperative_select(folder):

@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnx_models import FEED, chain, dense, noise
@@ -14,6 +15,7 @@ from onnxruntime.capi import _pybind_state as core
 from recorded import counts
 
 import opscope
+from opscope import profiler
 from opscope.probes.graphs import wait_until
 
 
@@ -115,6 +117,50 @@ def test_a_file_that_now_holds_other_weights_is_never_used(capture, tmp_path, fu
         assert np.array_equal(binding.copy_outputs_to_cpu()[0], expected)
         assert all(np.array_equal(session.run(None, FEED)[0], expected) for _ in range(2))
     assert "gave other results" in losses(capture)
+
+
+@pytest.mark.parametrize("weights", ["kept", "rewritten", "in memory"])
+def test_weights_outside_the_model_are_never_read_anew_once_changed(capture, tmp_path, weights):
+    def save(name, seed):
+        (tmp_path / "weights").unlink(missing_ok=True)
+        model = onnx.load_from_string(dense(seed))
+        onnx.save(model, tmp_path / name, save_as_external_data=True, location="weights", size_threshold=500)
+
+    save("net.onnx", seed=0)
+    options, array = onnxruntime.SessionOptions(), np.ones((16, 16), np.float32)
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    if weights == "in memory":
+        (tmp_path / "weights").unlink()
+        options.add_external_initializers(["fc.weight"], [value])
+    with opscope.profile(capture) as recording:
+        session = InferenceSession(tmp_path / "net.onnx", options)
+        expected = session.run(None, FEED)[0]
+        recording.stats()
+        array[:] = 0
+        if weights == "rewritten":
+            save("other.onnx", seed=1)
+        assert np.array_equal(session.run(None, FEED)[0], expected)
+    if weights == "kept":
+        assert counts(capture)["net"] == 2
+    else:
+        assert "a file of its weights" in losses(capture)
+
+
+def test_a_session_does_not_profile_itself_during_a_pause(capture):
+    def open_profiles():
+        return [path for path in Path("/proc/self/fd").iterdir() if "opscope-profile-" in str(path.resolve())]
+
+    profiler.set_config(filename="")
+    profiler.set_state("run")
+    try:
+        session = InferenceSession(chain(1))
+        assert open_profiles()
+        profiler.pause()
+        session.run(None, FEED)
+        profiler.dump(False)
+        assert not open_profiles()
+    finally:
+        profiler.dump()
 
 
 def test_random_numbers_go_on_as_they_would(capture):

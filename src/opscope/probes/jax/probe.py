@@ -24,6 +24,7 @@ from opscope.probes.jax.xspace import plain_name
 from opscope.recorder import events, notes
 
 _OPERATORS = Feature.OPERATORS | Feature.GRAPH_OPERATORS | Feature.LAYERS
+_PMAP_MODULE = "jax._src.pmap"  # which jits the program's function inside one of its own
 _FUSING_PASSES = (
     "fusion,cpu-instruction-fusion,multi_output_fusion,cpu_multi_output_fusion,dot-library-rewriter,"
     "small-while-loop-hoisting"
@@ -141,14 +142,15 @@ class JitProbe(Probe):
             _native.end_phase()  # last, since it may close a window
 
     def _describe(self, callee: Any) -> _Function:
-        """`jax.numpy` is made of jitted functions, whose calls are eager operators and no steps."""
-        function = inner = getattr(callee, "_fun", None)
-        while isinstance(inner, functools.partial):
-            inner = inner.func
-        name = str(getattr(inner, "__name__", None) or getattr(callee, "__name__", "jit"))
-        if isinstance(function, types.FunctionType) and str(function.__module__).startswith("jax."):
-            self._tracing.reader.eager.add(plain_name(name))
+        """JAX's own functions make no steps: `jax.numpy`, and the backward pass of an outer `grad`."""
+        reader, state = self._tracing.reader, callee.__getstate__()
+        function, name = state.get("fun"), str(state["function_name"])
+        if function is None:  # compiled ahead of time
+            name = name.removeprefix("jit(").removesuffix(")")
+        module = str(function.__module__) if isinstance(function, types.FunctionType) else ""
+        if module.startswith("jax.") and module != _PMAP_MODULE:
+            reader.eager.add(plain_name(name))
             return _EAGER
-        self._tracing.reader.jitted[plain_name(name)] = name
+        shown = reader.jitted[plain_name(name)] = "pmap" if module == _PMAP_MODULE else name
         donated = getattr(getattr(callee, "_jit_info", None), "donate_argnums", True)
-        return _Function(events.define_name("model", name), bool(donated))
+        return _Function(events.define_name("model", shown), bool(donated))

@@ -74,11 +74,13 @@ class Tracing:
 
     def lend(self, *options: Any) -> "Lent":
         """In place of `ProfilerSession`, for the program."""
-        _native.aside(guarded("JAX's operators")(self.flush))
-        with self._starting:
-            self._theirs = Lent(self._new_session(*options), self._take_back)
-            self.marked.clear()
-            return self._theirs
+        # Held throughout, or another thread's call would start ours again first.
+        with self.traffic.held(0):
+            _native.aside(guarded("JAX's operators")(self.flush))
+            with self._starting:
+                self._theirs = Lent(self._new_session(*options), self._take_back)
+                self.marked.clear()
+                return self._theirs
 
     def leave_to_parent(self) -> None:
         self._starting, self._reading, self.traffic = threading.RLock(), threading.Lock(), Traffic()
@@ -89,7 +91,7 @@ class Tracing:
     def close(self) -> None:
         self.flush()
         if self._theirs:
-            self._theirs.on_stop = None
+            self._theirs.take_back = None
             if self.marked:
                 notes.warn(
                     "some of JAX's operators are only in the program's own jax.profiler trace. To have them "
@@ -125,25 +127,25 @@ class Tracing:
                     lost=True,
                 )
 
-    @guarded("the program's own jax.profiler trace")
-    def _take_back(self, xspace: bytes) -> None:
-        with self._starting:
+    def _take_back(self, session: Any) -> bytes:
+        """Stops the program's profiler, between calls so that none falls between it and ours."""
+        with self.traffic.held(_FLUSH_PATIENCE_SECONDS), self._starting:
             self._theirs, had_calls = None, bool(self.marked)
             self.marked.clear()
-        _native.aside(lambda: self._read(xspace, had_calls))
+            xspace: bytes = session.stop()
+        _native.aside(lambda: guarded("the program's own jax.profiler trace")(self._read)(xspace, had_calls))
+        return xspace
 
 
 class Lent:
     """The program's `ProfilerSession`, whose findings we read too."""
 
-    def __init__(self, session: Any, on_stop: Callable[[bytes], None]) -> None:
+    def __init__(self, session: Any, take_back: Callable[[Any], bytes]) -> None:
         self.session = session
-        self.on_stop: Callable[[bytes], None] | None = on_stop
+        self.take_back: Callable[[Any], bytes] | None = take_back  # None once the recording has ended
 
     def stop(self) -> bytes:
-        xspace: bytes = self.session.stop()
-        if self.on_stop:
-            self.on_stop(xspace)
+        xspace: bytes = self.take_back(self.session) if self.take_back else self.session.stop()
         return xspace
 
     def stop_and_export(self, folder: str) -> None:

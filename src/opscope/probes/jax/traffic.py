@@ -21,15 +21,16 @@ class Traffic:
     def __init__(self) -> None:
         self.callers: set[int] = set()  # the threads that are inside a call
         self._unfinished: deque[tuple[object, Any]] = deque()  # each call's source, and one of its results
+        self._has_untracked = False  # a call gave no array to wait for
         self._is_held = False
         self._gate = threading.RLock()
         self._pruning = threading.Lock()
 
     def wait_for_earlier_calls(self) -> None:
         """For those from before we watched. Where the program dropped the result, only busy threads tell."""
-        if not xla_bridge.backends_are_initialized():  # asking for arrays would start them
+        if not xla_bridge.backends_are_initialized():
             return
-        self._unfinished.extend((None, array) for array in jax.live_arrays() if not _is_ready(array))
+        self._has_untracked = True
         # Several looks, since work may pass from one thread to another during a look.
         wait_until(lambda: not any(_is_native_thread_busy() for _ in range(_LOOKS)), _UNSEEN_PATIENCE_SECONDS)
 
@@ -46,7 +47,9 @@ class Traffic:
             result = result[-1]
         if type(result) is not ArrayImpl:
             result = next((leaf for leaf in jax.tree.leaves(result) if type(leaf) is ArrayImpl), None)
-        if result is not None and not _is_ready(result):
+        if result is None:  # a random key, a tracer, or nothing where it writes to a `Ref`
+            self._has_untracked = True
+        elif not _is_ready(result):
             self.prune()
             self._unfinished.append((source, result))
 
@@ -69,14 +72,18 @@ class Traffic:
     def held(self, patience: float) -> Iterator[bool]:
         """Gives whether JAX came to rest within that many seconds."""
         with self._gate:
-            self._is_held = True
+            was_held, self._is_held = self._is_held, True
             try:
                 yield wait_until(self._is_at_rest, patience)
             finally:
-                self._is_held = False
+                self._is_held = was_held
 
     def _is_at_rest(self) -> bool:
         is_alone = self.callers <= {threading.get_ident()}
+        # Asking for arrays would start the backends.
+        if is_alone and self._has_untracked and xla_bridge.backends_are_initialized():
+            self._has_untracked = False
+            self._unfinished.extend((None, array) for array in jax.live_arrays() if not _is_ready(array))
         self.prune()
         return is_alone and not self._unfinished
 

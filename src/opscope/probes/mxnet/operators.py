@@ -77,7 +77,7 @@ class Operators:
         return self._tracks[thread]
 
     def _describe(self, category: str, name: str, in_run: bool) -> tuple[int, int]:
-        in_graph = in_run or name.startswith("[")
+        in_graph = in_run or name.startswith("[") or "," in name  # only a graph has bulked segments
         if self.is_selective:
             # One backward pass covers a graph and the eager operators around it.
             forward = name.removeprefix(_BACKWARD)

@@ -11,7 +11,7 @@ from opscope.probes.protobuf import Message
 _MODEL_GRAPH, _MODEL_FUNCTION, _FUNCTION_NODE = 7, 25, 7
 _GRAPH_NODE, _GRAPH_WEIGHT, _TENSOR_EXTERNAL_DATA, _TENSOR_NAME = 1, 5, 13, 8
 _INPUT, _OUTPUT, _NAME, _OP_TYPE, _ATTRIBUTE, _METADATA = 1, 2, 3, 4, 5, 9
-_ATTRIBUTE_GRAPH, _KEY, _VALUE = 6, 1, 2
+_ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH, _KEY, _VALUE = 5, 6, 1, 2
 
 _RANDOM = re.compile(r"Random(Normal|Uniform)(Like)?|Multinomial|Bernoulli|Sampling")
 _WITH_BRANCHES = ("If", "Loop", "Scan", "SequenceMap")
@@ -33,7 +33,7 @@ class Graph:
     def __init__(self, model: bytes | memoryview = b"") -> None:
         self.nodes: list[Node] = []
         self.weights: set[str] = set()
-        self.has_external_data = False
+        self.data_files: set[str] = set()  # that hold its tensors, relative to the model's folder
         self._producers: dict[str, Node] = {}
         try:
             parsed = Message(model)
@@ -78,8 +78,12 @@ class Graph:
     def _add_graph(self, graph: Message) -> None:
         for weight in graph.messages(_GRAPH_WEIGHT):
             self.weights.add(weight.text(_TENSOR_NAME))
-            self.has_external_data |= bool(weight.all(_TENSOR_EXTERNAL_DATA))
+            self._add_data_file(weight)
         self._add_nodes(graph, _GRAPH_NODE)
+
+    def _add_data_file(self, tensor: Message) -> None:
+        entries = tensor.messages(_TENSOR_EXTERNAL_DATA)
+        self.data_files.update(entry.text(_VALUE) for entry in entries if entry.text(_KEY) == "location")
 
     def _add_nodes(self, owner: Message, field: int) -> None:
         for found in owner.messages(field):
@@ -91,6 +95,7 @@ class Graph:
             node = Node(found.text(_NAME), found.text(_OP_TYPE), found.texts(_INPUT), metadata)
             self.nodes.append(node)
             self._producers.update(dict.fromkeys(found.texts(_OUTPUT), node))
-            if node.op_type in _WITH_BRANCHES:
+            if node.op_type in (*_WITH_BRANCHES, "Constant"):
                 for attribute in found.messages(_ATTRIBUTE):
+                    self._add_data_file(attribute.message(_ATTRIBUTE_TENSOR))
                     self._add_graph(attribute.message(_ATTRIBUTE_GRAPH))

@@ -58,7 +58,10 @@ class SessionProbe(Probe):
         self._on, self._split = bool(wanted.features & _NODES), wanted.split_fusion
         self._windows.switch(self._on)
         for session in self._known():
-            if session.current and session.current.is_split != self._split:
+            if not (profiler := session.current):
+                continue
+            # Unlike a copy, the program's own engine would go on piling up events during a pause.
+            if profiler.is_split != self._split or (profiler.engine is session.engine and not self._on):
                 session.stop()
 
     def started(self) -> None:
@@ -141,7 +144,6 @@ class SessionProbe(Probe):
                 else:
                     for name in values:
                         setattr(owner._sess_options, name, getattr(options, name))
-                    owner._profiling_start_time_ns = 0
 
     @guarded("a new ONNX Runtime session")
     def _adopt_new(self, owner: Any, arguments: tuple[Any, Any, Any], folder: str | None, cost: int) -> None:

@@ -24,9 +24,7 @@ class Profiler:
         self.skipped_runs = 0  # our own, which come first
         self.first_run = _native.now()
         self.running: list[None] = []
-        self.callbacks: list[
-            weakref.ref[Any]
-        ] = []  # of `run_async`, alive until the engine is done with each
+        self.callbacks: list[weakref.ref[Any]] = []  # of `run_async`, alive while the engine needs them
 
     def count_run(self) -> None:
         if not self.runs:
@@ -71,7 +69,9 @@ def is_profiling(options: Any) -> bool:
 
 
 def open_profile(folder: str) -> BinaryIO:
-    return open(os.path.join(folder, max(os.listdir(folder))), "rb")
+    if not (names := os.listdir(folder)):
+        raise RuntimeError("the engine began no profile, as when it takes its options from the model")
+    return open(os.path.join(folder, max(names)), "rb")
 
 
 @contextlib.contextmanager

@@ -49,30 +49,37 @@ class Recipe:
         self.path = session._model_path and os.path.abspath(session._model_path)
         self._bytes: bytes | None = session._model_bytes
         self._given_options = session._sess_options_initial
+        self._reads_config = session._read_config_from_model
         self._arguments = arguments or _arguments_of(session)
         self._version = _version(self.path)
         self.graph = Graph(self._bytes or b"")
         if self.path and self._version:
             self._read_file(self.path, self._version[0])
+        folder = os.path.dirname(self.path) if self.path else _data_folder(session.get_session_options())
+        data_files = (os.path.abspath(os.path.join(folder, name)) for name in self.graph.data_files)
+        self._data_versions = {path: _version(path) for path in data_files}
 
-    def can_copy(self) -> bool:
-        return bool(self._model()) and not self.graph.draws_random_numbers
+    def obstacle(self) -> str:
+        """To making a copy, or "" for none."""
+        if self.graph.draws_random_numbers:
+            return "a copy would draw other random numbers"
+        # Weights that came from the program's memory have no file, and may have been freed by now.
+        if not all(version and version == _version(path) for path, version in self._data_versions.items()):
+            return "a file of its weights is missing or has changed"
+        return "" if self._model() else "its file has gone or changed"
 
     def predates_process(self) -> bool:
         """If so, the model is surely the one that the session loaded."""
-        if self.path is None:
-            return True
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - (start_ticks(os.getpid()) or 0) / os.sysconf(
             "SC_CLK_TCK"
         )
-        return os.stat(self.path).st_ctime < time.time() - age
+        paths = filter(None, (self.path, *self._data_versions))
+        return all(os.stat(path).st_ctime < time.time() - age for path in paths)
 
     def copy(self, original: Any, split: bool) -> Profiler:
-        if self.graph.draws_random_numbers:
-            raise CannotCopyError("a copy would draw other random numbers")
         model = self._model()
-        if not model:
-            raise CannotCopyError("its file has gone or changed")
+        if obstacle := self.obstacle():
+            raise CannotCopyError(obstacle)
         options = original.session_options  # a copy, but without custom operators
         values = {name: getattr(options, name) for name in _SETTINGS}
         values["optimized_model_filepath"] = ""
@@ -91,12 +98,13 @@ class Recipe:
                 failure = f"that failed with {type(error).__name__}: {error}"
         raise CannotCopyError(failure)
 
-    def _model(self) -> str | bytes | None:
-        return self.path if self._version and self._version == _version(self.path) else self._bytes
+    def _model(self) -> str | bytes:
+        is_unchanged = self._version and self._version == _version(self.path)
+        return (self.path if is_unchanged else self._bytes) or b""
 
     def _create(self, model: str | bytes, options: Any, values: dict[str, object]) -> Any:
         with lending, borrowed(options, values):
-            engine = core.InferenceSession(options, model, isinstance(model, str), False)
+            engine = core.InferenceSession(options, model, isinstance(model, str), self._reads_config)
         providers, provider_options, disabled = self._arguments
         providers, provider_options = check_and_normalize_provider_args(
             providers, provider_options, core.get_available_providers()
@@ -109,7 +117,7 @@ class Recipe:
             if size <= _LARGEST_KEPT:
                 model = Path(path).read_bytes()
                 self.graph = Graph(model)
-                self._bytes = None if self.graph.has_external_data else model
+                self._bytes = None if self.graph.data_files else model
             else:
                 with open(path, "rb") as file:
                     self.graph = Graph(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
@@ -118,6 +126,14 @@ class Recipe:
 def _arguments_of(session: Any) -> tuple[Any, Any, Any]:
     providers, options = session.get_providers(), session.get_provider_options()
     return providers, [options.get(provider, {}) for provider in providers], None
+
+
+def _data_folder(options: Any) -> str:
+    """For a model that was given as bytes."""
+    try:
+        return str(options.get_session_config_entry("session.model_external_initializers_file_folder_path"))
+    except RuntimeError:
+        return ""
 
 
 def _version(path: str | None) -> tuple[int, int, int] | None:

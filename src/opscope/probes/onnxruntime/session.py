@@ -183,4 +183,4 @@ class Session:
 
     def _is_cheap_to_copy(self) -> bool:
         """A copy made only to flush is not worth a device's memory, or the loss of all later nodes."""
-        return self._recipe.can_copy() and _CPU_PROVIDERS.issuperset(self.engine.get_providers())
+        return not self._recipe.obstacle() and _CPU_PROVIDERS.issuperset(self.engine.get_providers())
