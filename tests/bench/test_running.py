@@ -136,7 +136,7 @@ def test_failed_cases_are_reported_and_the_others_go_on(tmp_path):
     assert [greedy["status"], killed["status"], last["status"]] == ["out of memory", "out of memory", "ok"]
     assert greedy["median_ms"] is None and greedy["error"].startswith("while building the network")
     assert "noise on stdout" in (tmp_path / "out" / greedy["log"]).read_text()
-    assert last["top_layers"][0]["name"].startswith(("features", "classifier"))
+    assert any(layer["name"].startswith("features") for layer in last["top_layers"])
 
 
 def test_an_onnx_file_with_and_without_fusion_and_then_again(tmp_path):

@@ -14,7 +14,9 @@ PROGRAM = """
     import gc, json, os, signal, sys, weakref
     import torch
     from torch.utils.checkpoint import checkpoint
+    from opscope.probes.torch import holders
 
+    holders._REST = 0  # or a slow machine would put the search off until after the last step
     ran = []
 
     class Meta(type):
@@ -97,8 +99,8 @@ def test_it_runs_no_code_of_the_program_and_keeps_nothing(killed):
 
 def test_a_killed_job_has_its_holder(killed):
     assert killed.returncode == -signal.SIGKILL
-    (finding,) = opscope.load(killed.capture).explain().findings
-    assert finding["where"]["holder"] == "owner.history"
+    findings = opscope.load(killed.capture).explain().findings
+    assert [f["where"]["holder"] for f in findings if f["kind"] == "memory-growth"] == ["owner.history"]
 
 
 def test_it_searches_ever_more_rarely(killed):

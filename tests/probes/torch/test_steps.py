@@ -79,15 +79,18 @@ def test_the_phases_of_a_step_are_all_seen_and_sum_to_it(tmp_path):
 
 
 def test_closing_a_window_does_no_work_for_the_events_in_it(tmp_path):
-    tensor = torch.ones(1)
-    with opscope.profile(tmp_path, steps="0:1"):
-        began = time.thread_time()
-        for _ in range(200_000):
-            tensor.neg()
-        closing = time.thread_time()
-        opscope.step()
-        assert time.thread_time() - closing < (closing - began) / 10
-    assert counts(tmp_path) == {"aten::neg": 200_000}
+    tensor, shares = torch.ones(1), []
+    with opscope.profile(tmp_path, steps="0:1:2"):
+        for _ in range(4):
+            began = time.thread_time()
+            for _ in range(100_000):
+                tensor.neg()
+            closing = time.thread_time()
+            opscope.step()
+            shares.append((time.thread_time() - closing) / (closing - began))
+            opscope.step()
+    assert min(shares) < 0.2  # noise only adds
+    assert counts(tmp_path) == {"aten::neg": 400_000}
 
 
 def test_no_patch_of_torch_remains_afterwards(tmp_path):

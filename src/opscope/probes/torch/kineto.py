@@ -26,7 +26,7 @@ from opscope.recorder import notes
 
 _EVENTS_A_WINDOW = 20_000
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.1, 2.0  # seconds
-# Seconds that a full window waits for the end of a step, in a program that takes steps.
+# Seconds that a full window waits for the end of a step, unless the program has shown that it takes none.
 _PATIENCE, _DEVICE_PATIENCE = 1.0, 10.0
 
 
@@ -40,7 +40,7 @@ class KinetoProbe(Probe):
         self._length = _SHORTEST_WINDOW
         self._trail: Any = None
         self._is_theirs = False  # the program runs the tracer itself
-        self._failed = self._awaits_step = False
+        self._failed = self._awaits_step = self._was_interrupted = False
         self._may_use_gpu = os.environ.get("OPSCOPE_GPU") != "0"
         for name, theirs in (
             ("_prepare_profiler", True),
@@ -59,13 +59,14 @@ class KinetoProbe(Probe):
     def tend(self) -> None:
         with self._lock:
             self._merge()
-        window = self._open
+            window = self._open
         age = time.monotonic() - window.since if window else 0
         is_wrong = self._wanted() != (window and window.tracing)
         if is_wrong or age > self._length:
             self._await_step()
         patience = _DEVICE_PATIENCE if window and window.tracing.device else _PATIENCE
-        if is_wrong or age > self._length + (patience if _native.steps_done() else 0):
+        may_step = _native.steps_done() or not self._was_interrupted
+        if is_wrong or age > self._length + (patience if may_step else 0):
             _native.interrupt_main_thread(self._when_interrupted)
 
     def before_fork(self) -> None:
@@ -106,6 +107,7 @@ class KinetoProbe(Probe):
         self._settle(renew=True, wait=False)
 
     def _when_interrupted(self) -> None:
+        self._was_interrupted |= self._open is not None
         # Merged a little later, by when the calls of modules that are under way have ended.
         self._settle(renew=True, wait=False, merge=False)
 
