@@ -34,7 +34,7 @@ class Net(nn.Module):
         return x
 
 
-X = torch.linspace(-1, 1, 64).reshape(4, 16)
+X = torch.linspace(-1, 1, 64).reshape(2, 2, 16)
 
 
 def train(model, steps=3):
@@ -104,7 +104,7 @@ def serve(x):
 
 
 with opscope.profile("recompiled"):
-    serve(X), serve(X[:2])
+    serve(X), serve(X[:1])
 with opscope.profile("window", steps="2:5"):
     for _ in range(8):
         serve(X)

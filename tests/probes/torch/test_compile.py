@@ -72,6 +72,11 @@ def test_a_kernel_used_twice_names_its_sources_and_each_callers_layer(run):
     assert any("estimates" in note["text"] for note in run.notes("fresh", "warning"))
 
 
+def test_a_product_is_not_shared_with_the_layer_that_made_its_input(run):
+    query = "SELECT DISTINCT layer FROM spans WHERE name IN ('aten::addmm', 'aten::mm') ORDER BY 1"
+    assert [row["layer"] for row in run.load("fresh").sql(query)] == ["blocks.left.fc", "blocks.right.fc"]
+
+
 def test_compile_time_stands_apart(run):
     assert run.counts("fresh", "compile")["torch.compile: Net.forward"] == 1
     (row,) = run.load("fresh").sql("SELECT sum(duration_us) AS us FROM spans WHERE kind = 'compile'")
@@ -154,7 +159,7 @@ def test_idle_compile_workers_do_not_delay_the_exit(tmp_path):
         from torch._inductor.async_compile import AsyncCompile
         assert AsyncCompile.process_pool().submit(int, "7").result() == 7
     """
-    done = record(tmp_path, source, env={"TORCHINDUCTOR_COMPILE_THREADS": "2"}, timeout=120)
+    done = record(tmp_path, source, env={"TORCHINDUCTOR_COMPILE_THREADS": "2"})
     assert "could not record" not in done.stderr
     processes = opscope.load(done.capture).store.dimensions.processes
     assert [process.info["ended"] for process in processes if not process.is_child] == [True]

@@ -12,7 +12,7 @@ from opscope.probes.guard import guarded
 from opscope.probes.imports import after_import
 from opscope.probes.torch.sites import mark_for, stack_of
 
-_MARKS_VERSION = 2
+_MARKS_VERSION = 3
 
 
 class InductorProbe(Probe):
@@ -58,18 +58,18 @@ def _extend_key(details: Any, gm: Any, *_: object, **__: object) -> None:
 
 @guarded("the layers of Inductor's kernels")
 def _mark_operator(scheduled: Any, *_: object, **__: object) -> None:
-    _write_mark([scheduled])
+    _write_mark([scheduled], is_fused=False)
 
 
 @guarded("the layers of Inductor's kernels")
 def _mark_kernel(_scheduling: object, node_schedule: Any, *_: object, **__: object) -> None:
-    _write_mark(node_schedule)
+    _write_mark(node_schedule, is_fused=True)
 
 
-def _write_mark(schedule: Any) -> None:
+def _write_mark(schedule: Any, is_fused: bool) -> None:
     graph = sys.modules["torch._inductor.virtualized"].V.graph
     if graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):  # neither runs as Python source
         return
     parts = [part for item in schedule if hasattr(item, "get_nodes") for part in item.get_nodes()]
-    origins = {origin: None for part in parts if part.node is not None for origin in part.node.origins}
-    graph.wrapper_code.make_comment(mark_for(origins))
+    origins = {origin for part in parts if part.node is not None for origin in part.node.origins}
+    graph.wrapper_code.make_comment(mark_for(origins, is_fused))

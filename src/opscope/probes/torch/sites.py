@@ -50,13 +50,15 @@ def _call_number(key: str) -> int:
     return int(number) if separator and number.isdigit() else 0
 
 
-def mark_for(nodes: Iterable[Any]) -> str:
+def mark_for(nodes: Iterable[Any], is_fused: bool) -> str:
     """A comment that says what a kernel was made from. It stays with the code in Inductor's cache."""
-    calls = [node for node in nodes if node.op == "call_function" and hasattr(node.target, "is_view")]
-    working = [node for node in calls if not node.target.is_view] or calls
+    calls = sorted(node for node in nodes if node.op == "call_function" and hasattr(node.target, "is_view"))
+    # A lone operator's nodes end with its own. Those before it made its inputs, in kernels of their own.
+    own = slice(None) if is_fused else slice(-1, None)
+    working = ([node for node in calls if not node.target.is_view] or calls)[own]
     sources = {_operator_name(node.meta.get("original_aten") or node.target) for node in working}
     # An operator that Inductor rewrote has lost its modules, but the views that feed it may have kept theirs.
-    placed = working if any(map(stack_of, working)) else list(filter(stack_of, calls))
+    placed = working if any(map(stack_of, working)) else list(filter(stack_of, calls))[own]
     return MARK + json.dumps([sorted(sources), sorted(Counter(map(stack_of, placed)).items())])
 
 
