@@ -106,6 +106,45 @@ def test_several_models_stay_apart_and_parts_called_alone_keep_their_path(tmp_pa
     }
 
 
+def test_a_part_that_was_tried_alone_takes_its_path_in_the_model_built_around_it(tmp_path):
+    with opscope.profile(tmp_path):
+        backbone = Block()
+        width = backbone(torch.ones(4)).numel()
+        nn.Sequential(backbone, nn.Linear(width, 1))(torch.ones(4))
+    assert layers_of_operator(tmp_path, "aten::relu_") == {"act": 2, "0.act": 2}
+
+
+def test_a_model_is_the_same_one_before_and_after_it_is_compiled(tmp_path):
+    model = Block()
+    with opscope.profile(tmp_path):
+        model(torch.ones(4))
+        torch.compile(model, backend="eager")(torch.ones(4))
+    assert {row["model"] for row in opscope.load(tmp_path).stats("layer")} == {"Block"}
+    assert rows(tmp_path, "layer")[""]["count"] == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        torch.jit.script,
+        lambda model: torch.jit.trace(model, torch.ones(2, 4)),
+        lambda model: torch.jit.freeze(torch.jit.script(model)),
+        torch.ao.quantization.quantize_dynamic,
+    ],
+    ids=["scripted", "traced", "frozen", "quantized"],
+)
+def test_a_converted_model_has_its_name_and_its_steps(convert, tmp_path):
+    model = convert(nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval())
+    with opscope.profile(tmp_path):
+        for _ in range(3):
+            model(torch.ones(2, 4))
+    trace = opscope.load(tmp_path)
+    assert trace.stats().complete
+    assert len(trace.stats("step")) == 3
+    assert [trace.stats("layer")[0][key] for key in ("model", "count")] == ["Sequential", 3]
+
+
 def test_a_module_made_on_the_fly_is_named_by_its_type(tmp_path):
     class Model(nn.Linear):
         def forward(self, x):

@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from opscope import _native
 from opscope.probes.torch.graph_layers import Variable
+from opscope.probes.torch.naming import uncompiled
 
 _FRAMES_SEARCHED = 40
 _VALUES = "_opscope_values"  # left on the autograd node, for the backward graph
@@ -22,7 +23,7 @@ class Call(NamedTuple):
 
     @property
     def module(self) -> Module | None:
-        return None if self.caller is None else self.caller._modules.get("_orig_mod", self.caller)
+        return None if self.caller is None else uncompiled(self.caller)
 
     @property
     def name(self) -> str:
@@ -87,7 +88,7 @@ def has_example_values(module: GraphModule) -> bool:
 
 def is_compilers_own(module: Module) -> bool:
     """Some backends run their graph by calling it as a module, which is no layer of the program's."""
-    module = module._modules.get("_orig_mod", module)
+    module = uncompiled(module)
     is_exported = "_in_spec" in vars(module)
     if not isinstance(module, GraphModule) or is_exported or not has_example_values(module):
         return False

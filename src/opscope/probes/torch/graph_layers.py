@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 
 from opscope import _native
-from opscope.probes.torch.naming import ModuleNames, exported_types
+from opscope.probes.torch.naming import ModuleNames, exported_types, uncompiled
 from opscope.probes.torch.sites import Listing, Stack
 from opscope.recorder import events, notes
 
@@ -35,7 +35,7 @@ def variables_in(listing: Listing) -> list[Variable]:
 def traced_identities(values: Mapping[Variable, Any], caller: Module | None) -> IdentityOf:
     """For a graph of torch.compile. Its modules are live objects, which may differ from call to call."""
     names = ModuleNames.latest
-    exported = None if caller is None else exported_identities(caller._modules.get("_orig_mod", caller))
+    exported = None if caller is None else exported_identities(uncompiled(caller))
 
     def identity_of(path: str) -> int:
         if exported and not _VARIABLE.search(path):  # a compiled export keeps the paths that it had

@@ -2,10 +2,11 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch.jit import ScriptModule
 from torch.nn import Module
 
 from opscope import _native
@@ -59,22 +60,25 @@ class ModuleNames:
                 label_module(module, place.identity)
 
     def _name_model(self, module: Module) -> None:
-        if not _has_parameters(module) and not module._modules:
+        if not _is_model(module) and not module._modules:
             self._name(module, _type_name(module), "", provisional=True)
             return
         root = max(_owners(module), key=lambda owner: sum(1 for _ in owner.modules()), default=module)
-        place = self.place_of(root)
+        place = self.place_of(root) or self.place_of(uncompiled(root))
         if place is not None:
             self._name_tree(root, place.model, place.path)
-        elif _has_parameters(root):
-            self._name_tree(root, self._models.name(root, _type_name(_unwrapped(root))), "")
+        elif _is_model(root):
+            # A model that was tried alone, such as a backbone to learn its width, is now part of this one.
+            parts = filter(None, map(self.place_of, root.modules()))
+            absorbed = {part.model for part in parts if not part.path}
+            self._name_tree(root, self._models.name(root, _type_name(_unwrapped(root))), "", absorbed)
         else:
             self._name_tree(root, _type_name(root), "")
 
-    def _name_tree(self, root: Module, model: str, prefix: str) -> None:
+    def _name_tree(self, root: Module, model: str, prefix: str, absorbed: Container[str] = ()) -> None:
         for path, module in root.named_modules(prefix=prefix):
             place = self.place_of(module)
-            if place is None or (place.provisional and module is not root):
+            if place is None or place.model in absorbed or (place.provisional and module is not root):
                 self._name(module, model, ".".join(p for p in path.split(".") if p != _COMPILED_CHILD))
 
     def _name(self, module: Module, model: str, path: str, provisional: bool = False) -> None:
@@ -83,8 +87,7 @@ class ModuleNames:
             self._next_sweep = 1024 + 2 * len(self._places)
         identity = events.define_module(model, path, _type_name(module))
         self._places[id(module)] = Place(weakref.ref(module), model, path, identity, provisional)
-        # A call of a loss or of an image transform is no step.
-        is_model = _has_parameters(module) or bool(exported_types(module))
+        is_model = _is_model(module)
         phase_name = events.define_name("model" if is_model else "module", _join(model, path))
         _native.name_object(module, identity, phase_name, is_model)
         if _native.features() & Feature.MEMORY:
@@ -95,9 +98,22 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
-def _has_parameters(module: Module) -> bool:
-    """Buffers count too: a frozen or quantized model may have nothing else."""
-    return any(len(part._parameters) or len(part._buffers) for part in module.modules())
+def _is_model(module: Module) -> bool:
+    """Not a loss or an image transform, whose call is no step."""
+    return any(map(_has_weights, module.modules())) or bool(exported_types(module))
+
+
+def _has_weights(module: Module) -> bool:
+    if len(module._parameters) or len(module._buffers):
+        return True
+    if isinstance(module, ScriptModule):
+        return not hasattr(module._c, "training")  # frozen, with its weights folded into its code
+    return type(module)._save_to_state_dict is not Module._save_to_state_dict  # packed, as when quantized
+
+
+def uncompiled(module: Module) -> Module:
+    """The module inside, if this is torch.compile's wrapper."""
+    return dict(module._modules.items()).get(_COMPILED_CHILD, module)  # a script module's have no `get`
 
 
 def exported_types(module: Module) -> dict[str, str]:
@@ -113,10 +129,10 @@ def _type_name(module: Module) -> str:
         return ""
     if original := exported_types(module):
         return original[""]
-    if _COMPILED_CHILD in module._modules:
-        return _type_name(module._modules[_COMPILED_CHILD])
+    if (inner := uncompiled(module)) is not module:
+        return _type_name(inner)
     return str(
-        module.original_name if type(module).__name__.endswith("ScriptModule") else type(module).__name__
+        getattr(module, "original_name", "") if isinstance(module, ScriptModule) else type(module).__name__
     )
 
 
