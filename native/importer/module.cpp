@@ -1,5 +1,5 @@
-// `opscope._importer`: the binding of the scanner and the sweeps. src/opscope/_importer.pyi has the
-// signatures.
+// `opscope._importer`: the binding of the scanner, the sweeps and the allocator. src/opscope/_importer.pyi
+// has the signatures.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -7,6 +7,7 @@
 
 #include "nesting.h"
 #include "scanner.h"
+#include "spill.h"
 
 namespace opscope::importer {
 namespace {
@@ -167,6 +168,22 @@ PyObject* bind_sweep(PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* spilling_allocator(PyObject* arguments) {
+  const char* folder;
+  Py_ssize_t large, heap;
+  if (!PyArg_ParseTuple(arguments, "ynn", &folder, &large, &heap)) return nullptr;
+  return PyCapsule_New(spilling_handler({folder, size_t(large), size_t(heap)}), "mem_handler", nullptr);
+}
+
+// NumPy has `PyDataMem_SetHandler` only in its table of C functions, at a place that is part of its ABI.
+PyObject* swap_allocator(PyObject* arguments) {
+  constexpr int kSetHandler = 304;
+  PyObject *api, *allocator;
+  if (!PyArg_ParseTuple(arguments, "OO", &api, &allocator)) return nullptr;
+  void** table = static_cast<void**>(PyCapsule_GetPointer(api, nullptr));
+  return table ? reinterpret_cast<PyObject* (*)(PyObject*)>(table[kSetHandler])(allocator) : nullptr;
+}
+
 PyMethodDef methods[] = {
     {"scanner", guarded<scanner>, METH_VARARGS, nullptr},
     {"feed", guarded<feed>, METH_VARARGS, nullptr},
@@ -179,6 +196,8 @@ PyMethodDef methods[] = {
     {"number_paths", guarded<bind_sweep<int32_t, int32_t, number_paths>>, METH_VARARGS, nullptr},
     {"find_recursion", guarded<bind_sweep<int32_t, int8_t, find_recursion>>, METH_VARARGS, nullptr},
     {"match_ends", guarded<bind_sweep<int8_t, int32_t, match_ends>>, METH_VARARGS, nullptr},
+    {"spilling_allocator", guarded<spilling_allocator>, METH_VARARGS, nullptr},
+    {"swap_allocator", guarded<swap_allocator>, METH_VARARGS, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -8,6 +8,7 @@ from opscope.importers.dialect import Dialect
 from opscope.importers.events import Events
 from opscope.importers.opscope_export import is_export, read_export
 from opscope.importers.scan import NoEventsLeftError, NotATraceError, Scan
+from opscope.importers.spill import spilling_arrays
 from opscope.importers.stream import BytesRead, TextStream
 from opscope.tables.dimensions import Process
 from opscope.tables.part import Part
@@ -24,7 +25,7 @@ _WANTED_ARGS = {key: slot for dialect in _DIALECTS for key, slot in dialect.args
 def read_trace(path: Path, progress: BytesRead | None = None) -> Part:
     """One trace file of any dialect, plain or gzipped."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") as file, spilling_arrays():
             return read_stream(TextStream(path, file, progress))
     except OSError as error:
         raise OpscopeError(f"cannot read {path}: {error.strerror or error}.") from error

@@ -134,20 +134,22 @@ class _Buffer:
     """A column that grows in place, and takes no memory while it has nothing to say."""
 
     def __init__(self, column: str) -> None:
-        self._dtype = RECORD[column]
-        self._nothing = np.array(MISSING if column in NUMBER_COLUMNS else 0, self._dtype)
+        self._nothing = np.array(MISSING if column in NUMBER_COLUMNS else 0, RECORD[column])
         self._count = 0
-        self._bytes = bytearray()
+        self._values: Array | None = None
 
     def append(self, values: Array) -> None:
-        if not self._bytes and (values == self._nothing).all():
-            self._count += len(values)
-            return
-        if not self._bytes:
-            self._bytes = bytearray(self._nothing.tobytes()) * self._count
-        self._bytes += values.data
+        before, self._count = self._count, self._count + len(values)
+        if self._values is None:
+            if (values == self._nothing).all():
+                return
+            self._values = np.full(before, self._nothing)
+        if self._count > len(self._values):
+            self._values.resize(self._count + self._count // 4, refcheck=False)
+        self._values[before : self._count] = values
 
     def array(self) -> Array:
-        if self._bytes:
-            return np.frombuffer(self._bytes, self._dtype)
-        return np.broadcast_to(self._nothing, self._count)
+        if self._values is None:
+            return np.broadcast_to(self._nothing, self._count)
+        self._values.resize(self._count, refcheck=False)
+        return self._values

@@ -144,10 +144,10 @@ class Timeline:
         if left_out := len(self.events.async_halves["start"]):
             self.events.scan.warn(f"left out {left_out:,} async events, which belong to no thread")
         scan = self.events.scan
-        return Part(self.dimensions, self._batches(), scan.complete, scan.warnings)
-
-    def _batches(self) -> Iterator[Batch]:
         depth = nesting.count_around(self.parent, self.of_kind(*OPERATORS))
+        return Part(self.dimensions, self._batches(depth), scan.complete, scan.warnings)
+
+    def _batches(self, depth: Array) -> Iterator[Batch]:
         linked = np.isin(self._kinds, (SpanKind.API, SpanKind.DEVICE_NOTE, *DEVICE_WORK))
         for at in range(0, len(self.track), BATCH_ROWS):
             rows = slice(at, at + BATCH_ROWS)
