@@ -76,6 +76,12 @@ Status EventReader::read(Cursor& cursor) {
   return status;
 }
 
+// Other data has a `ph` too, such as a number for acidity.
+bool EventReader::has_phase() const {
+  const Text phase = unquoted(phase_);
+  return phase.size() == 1 && (phase[0] < '0' || phase[0] > '9');
+}
+
 int32_t EventReader::join(Texts& texts, Text first, Text second) {
   return texts.add(scratch_.assign(first).append(kSeparator).append(second));
 }

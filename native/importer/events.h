@@ -56,7 +56,7 @@ class EventReader {
 
   // At a brace. Nothing is kept until `keep`. An object with `traceEvents` is malformed as an event.
   Status read(Cursor& cursor);
-  bool has_phase() const { return unquoted(phase_).size() == 1; }
+  bool has_phase() const;
   void keep();
 
   std::string output;  // `Record`s, or with `verbatim` each event's own text followed by a comma

@@ -1,8 +1,10 @@
+import itertools
 import json
 
 import pytest
 from trace_files import event, label, load, load_bytes, rows, span, spans_by_name, totals
 
+from opscope.errors import OpscopeError
 from opscope.kinds import MarkScope
 
 
@@ -25,6 +27,30 @@ def test_begins_pair_with_ends_and_the_rest_is_reported(tmp_path):
     assert totals(store) == {(None, "a"): (1, 7), (None, "b"): (1, 0)}
     for problem in ("1 span that began and never ended", "1 span that ended without", "1 async event"):
         assert problem in " ".join(store.warnings)
+
+
+def test_names_settle_the_order_of_halves_with_equal_times(tmp_path):
+    durations = {"outer": (0, 9), "first": (0, 5), "twin": (0, 5), "empty": (5, 5), "second": (5, 9)}
+    halves = [
+        half for name, times in durations.items() for half in zip("BE", (name, name), times, strict=True)
+    ]
+    orders = list(itertools.islice(itertools.permutations(halves), 0, 1_000_000, 9973))
+    store = load(tmp_path, [event(*half, tid=tid) for tid, order in enumerate(orders) for half in order])
+    assert {(row["name"].name, row["dur"]) for row in rows(store, "spans")} == {
+        (name, (end - start) * 1000) for name, (start, end) in durations.items()
+    }
+    assert (store.row_counts["spans"], store.warnings) == (len(orders) * len(durations), [])
+
+
+def test_an_end_of_another_name_closes_the_span_with_a_warning(tmp_path):
+    store = load(tmp_path, [event("B", "a", 0), event("E", "b", 3)])
+    assert totals(store) == {(None, "a"): (1, 3)}
+    assert "1 span ended under another name" in store.warnings[0]
+
+
+def test_other_data_with_a_member_named_ph_is_no_trace(tmp_path):
+    with pytest.raises(OpscopeError, match="is not a trace"):
+        load_bytes(tmp_path, b'[{"site": "lake", "ph": 7}]')
 
 
 @pytest.mark.parametrize(

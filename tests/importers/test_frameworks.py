@@ -166,7 +166,8 @@ def test_mxnet_counts_operators_once_and_async_spans_too(tmp_path):
     assert (counter["name"][:2], counter["value"]) == (("Device Storage", "Memory: cpu/0"), 4000)
 
 
-def test_mxnet_operators_that_overlap_keep_their_own_ends(tmp_path):
+@pytest.mark.parametrize("order", [list, reversed, lambda halves: sorted(halves, key=lambda half: half[2])])
+def test_mxnet_operators_that_overlap_keep_their_own_ends(tmp_path, order):
     halves = [
         ("B", "inner", 0),
         ("E", "inner", 2),
@@ -175,7 +176,9 @@ def test_mxnet_operators_that_overlap_keep_their_own_ends(tmp_path):
         ("B", "late", 8),
         ("E", "late", 20),
     ]
-    store = load(tmp_path, [label("process", "gpu/0"), *(event(*half, cat="operator") for half in halves)])
+    store = load(
+        tmp_path, [label("process", "gpu/0"), *(event(*half, cat="operator") for half in order(halves))]
+    )
     assert {name: dur for (_, name), (_, dur) in totals(store).items()} == {
         "inner": 2,
         "outer": 9,

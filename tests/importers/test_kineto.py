@@ -234,3 +234,8 @@ def test_an_unknown_accelerator_is_known_by_its_streams(tmp_path):
         (SpanKind.KERNEL, "npu:9"),
         (SpanKind.COPY, "npu:9"),
     ]
+
+
+def test_a_span_named_like_a_marker_of_the_recording_counts(tmp_path):
+    store = load(tmp_path, [span("Iteration Start: epoch 1", 0, 5, "user_annotation")])
+    assert store.row_counts["spans"] == 1

@@ -14,7 +14,8 @@ distributed = pytest.importorskip("distributed")
 
 
 @pytest.fixture
-def address():
+def address(monkeypatch):
+    monkeypatch.setattr(cluster, "CONNECT_SECONDS", 200)
     options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(
         n_workers=0, processes=False, scheduler_kwargs={"dashboard": False}, **options
@@ -29,7 +30,7 @@ def workers(address, tmp_path):
     command += ["--local-directory", tmp_path / ".dask"]
     started = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(2)]
     try:
-        with distributed.Client(address, set_as_default=False) as client:
+        with distributed.Client(address, timeout=200, set_as_default=False) as client:
             client.wait_for_workers(2, timeout=200)
         yield started
     finally:
@@ -46,6 +47,9 @@ def test_results_are_identical_also_when_a_worker_is_killed(tmp_path, address, w
     monkeypatch.setattr(inputs, "read_trace", None)  # nothing may be read in this process
     monkeypatch.setattr(inputs, "read_process", None)
     assert contents(load_store([tmp_path], scheduler=address)) == here
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster, "_POLL_SECONDS", 1e-4)  # less than any transfer of a result takes
+        assert load_store([tmp_path / "worker0.json"], scheduler=address).row_counts["spans"] == 3
 
     def kill_midway(done, total):
         if done > total / 10:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from opscope.importers import text
+from opscope.importers.pairing import Halves, pair
 from opscope.importers.scan import MISSING, NUMBER_COLUMNS, RECORD, Scan
-from opscope.tables.nesting import Array, match_ends
+from opscope.tables.nesting import Array
 from opscope.units import counted
 
 Rows = dict[str, Array]  # columns named as the fields of `RECORD`
@@ -66,8 +67,14 @@ class Events:
         self._add_pairs(halves, halves["label"], by_position=True)
 
     def _add_pairs(self, halves: Rows, group: Array, by_position: bool) -> None:
+        numbers = {"": 0}
+        names = np.array([numbers.setdefault(name, len(numbers)) for _, name in self.labels], np.int32)
         is_begin = _IS_BEGIN[halves.pop("phase")]
-        begins, ends = match_ends(group, np.arange(len(group)) if by_position else halves["start"], is_begin)
+        begins, ends, agreeing = pair(
+            Halves(group, halves["start"], names[halves["label"]], is_begin), by_position=by_position
+        )
+        if doubtful := len(ends) - agreeing:
+            self.scan.warn(f"{counted(doubtful, 'span')} ended under another name and may have a wrong time")
         if unclosed := int(is_begin.sum()) - len(begins):
             self.scan.warn(f"left out {counted(unclosed, 'span')} that began and never ended")
         if stray := int((~is_begin).sum()) - len(ends):

@@ -16,6 +16,7 @@ from opscope.tables.part import Part
 
 CONNECT_SECONDS = 10
 WORKERLESS_SECONDS = 60
+_POLL_SECONDS = 1.0
 _LEAST_AHEAD = 16  # inputs that are submitted before their turn; their results wait on the workers
 
 
@@ -76,12 +77,14 @@ class ClusterReader:
     def _result(self, future: Any) -> bytes | None:
         from distributed import TimeoutError as StillRunning
 
-        last_worker_seen = time.monotonic()
+        last_worker_seen, patience = time.monotonic(), _POLL_SECONDS
         while True:
             try:
-                packed: bytes | None = future.result(timeout=1)
+                packed: bytes | None = future.result(timeout=patience)
                 return packed
             except StillRunning:
+                if future.done():  # the timeout also ends the transfer of a result, which then starts over
+                    patience *= 4
                 if self._client.nthreads():
                     last_worker_seen = time.monotonic()
             if time.monotonic() - last_worker_seen > WORKERLESS_SECONDS:

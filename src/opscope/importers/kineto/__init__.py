@@ -28,13 +28,9 @@ def _recognises(events: Events) -> bool:
 def _convert(events: Events, process: Process) -> Part:
     _read_header(events, process)
     # These mark the recording itself, and nothing that the program did.
-    is_marker = events.labelled(
-        lambda category, name: (
-            category == "Trace" or name.startswith(("Iteration Start: ", "Record Window End"))
-        )
-    )
-    for rows in (events.spans, events.instants):
-        remove(rows, is_marker[rows["label"]])
+    remove(events.spans, events.labelled(lambda category, _: category == "Trace")[events.spans["label"]])
+    is_edge = events.labelled(lambda _, name: name.startswith(("Iteration Start: ", "Record Window End")))
+    remove(events.instants, is_edge[events.instants["label"]])
 
     devices, variant = spans.find_streams(events)
     host_pids = (pid for pid, label in events.process_labels.items() if label == "CPU")
