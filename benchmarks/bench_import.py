@@ -21,6 +21,8 @@ RANKS, EVENTS_A_RANK = 256, 20_000
 PEER_ENVIRONMENT = Path(__file__).resolve().parent.parent / "build" / "hta-venv"
 PEER_PACKAGES = ["numpy", "pandas<3", "plotly", "psutil", "networkx", "pyyaml"]
 PEER = "HolisticTraceAnalysis==0.5.0"
+# As few as a usual trace has. The peer's time grows with events times steps, so more would flatter us.
+PEER_STEPS = 5
 PEER_LOAD = "import sys; from hta.trace_analysis import TraceAnalysis; TraceAnalysis(trace_dir=sys.argv[1])"
 
 RECORD_WITH_KINETO = """
@@ -31,18 +33,20 @@ torch.set_num_threads(1)
 model = torch.nn.Sequential(*(m for _ in range(8) for m in (torch.nn.Linear(8, 8), torch.nn.ReLU())))
 optimizer = torch.optim.Adam(model.parameters())
 
-def record(steps):
+def record(steps, batches_a_step):
     with profile(record_shapes=True, schedule=lambda _: ProfilerAction.RECORD) as profiler:
         for _ in range(steps):
-            optimizer.zero_grad()
-            model(torch.ones(4, 8)).sum().backward()
-            optimizer.step()
+            for _ in range(batches_a_step):
+                optimizer.zero_grad()
+                model(torch.ones(4, 8)).sum().backward()
+                optimizer.step()
             profiler.step()
     return profiler
 
-record(1)
-events_a_step = len(record(10).events()) / 10
-record(max(3, round(int(sys.argv[2]) / events_a_step))).export_chrome_trace(sys.argv[1])
+path, events, steps = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+record(1, 1)
+events_a_batch = len(record(1, 10).events()) / 10
+record(steps, max(1, round(events / steps / events_a_batch))).export_chrome_trace(path)
 """
 RECORD_WITH_OPSCOPE = """
 import sys, torch, opscope
@@ -71,7 +75,7 @@ def measure(scale: float) -> Iterator[Measure]:
 def _against_peer(scratch: Path, scale: float) -> Iterator[Measure]:
     trace = scratch / "traces" / "trace.json"
     trace.parent.mkdir()
-    _run(sys.executable, "-c", RECORD_WITH_KINETO, trace, int(EVENTS * scale))
+    _run(sys.executable, "-c", RECORD_WITH_KINETO, trace, int(EVENTS * scale), PEER_STEPS)
     firsts, seconds = [], []
     for turn in range(3):
         firsts.append(_stats(trace, cache=scratch / f"cache-{turn}"))
