@@ -114,6 +114,14 @@ def test_a_part_that_was_tried_alone_takes_its_path_in_the_model_built_around_it
     assert layers_of_operator(tmp_path, "aten::relu_") == {"act": 2, "0.act": 2}
 
 
+def test_a_model_at_work_keeps_its_names_when_something_wraps_it(tmp_path):
+    model = Block()
+    with opscope.profile(tmp_path):
+        for call in (model, model, nn.Sequential(model, nn.Softmax(0)), model):
+            call(torch.ones(4))
+    assert layers_of_operator(tmp_path, "aten::relu_") == {"act": 8}
+
+
 def test_a_model_is_the_same_one_before_and_after_it_is_compiled(tmp_path):
     model = Block()
     with opscope.profile(tmp_path):

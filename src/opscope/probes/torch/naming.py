@@ -69,7 +69,8 @@ class ModuleNames:
             self._name_tree(root, place.model, place.path)
         elif _is_model(root):
             # A model that was tried alone, such as a backbone to learn its width, is now part of this one.
-            parts = filter(None, map(self.place_of, root.modules()))
+            # One that is at work keeps its names, since a wrapper made to export or evaluate it soon goes.
+            parts = filter(None, map(self.place_of, root.modules())) if _native.steps_done() < 2 else ()
             absorbed = {part.model for part in parts if not part.path}
             self._name_tree(root, self._models.name(root, _type_name(_unwrapped(root))), "", absorbed)
         else:
@@ -104,7 +105,7 @@ def _is_model(module: Module) -> bool:
 
 
 def _has_weights(module: Module) -> bool:
-    if len(module._parameters) or len(module._buffers):
+    if any(tensor is not None for _, tensor in (*module._parameters.items(), *module._buffers.items())):
         return True
     if isinstance(module, ScriptModule):
         return not hasattr(module._c, "training")  # frozen, with its weights folded into its code
