@@ -5,11 +5,14 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from opscope.errors import OpscopeError, notice
+
+if TYPE_CHECKING:
+    from opscope.record.schedule import Schedule
 
 
 def run(
@@ -85,7 +88,7 @@ def run(
     if not quiet:
         # Whatever happens now, the exit status is the program's.
         with contextlib.suppress(KeyboardInterrupt, OSError):
-            _summarise(capture)
+            _summarise(capture, None if paused else options.steps)
     launch.exit_as(returncode)
 
 
@@ -99,12 +102,15 @@ def _shown(capture: str) -> str:
     return shlex.quote(os.path.relpath(capture) if inside else capture)
 
 
-def _summarise(capture: str) -> None:
+def _summarise(capture: str, schedule: "Schedule | None") -> None:
     from opscope.cli.common import open_store
     from opscope.report.summary import print_summary
 
     try:
-        print_summary(open_store([Path(capture)]), sys.stderr)
+        store = open_store([Path(capture)])
+        print_summary(store, sys.stderr)
+        if schedule and schedule.first and not any(store.row_counts[table] for table in ("phases", "spans")):
+            notice(schedule.never_reached())
     except OpscopeError as error:
         notice(str(error))
         return

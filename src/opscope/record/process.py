@@ -83,6 +83,10 @@ def flush(session: Session) -> None:
 def end(session: Session) -> None:
     if session not in _sessions:
         return
+    schedule = session.options.steps
+    # Without any steps here, the processes that this one started may have been the ones to take them.
+    if session.owned and schedule and 0 < _native.steps_done() - session.first_step <= schedule.first:
+        notice(schedule.never_reached())
     session.switched_on = False
     _apply(leaving=session)
     _sessions.remove(session)

@@ -29,6 +29,13 @@ class Schedule(NamedTuple):
             return step + self.stop - position
         return step + self.first + self.period - position if self.period else None
 
+    def never_reached(self) -> str:
+        return (
+            f"no step was recorded: the run did not get through step {self.first}, where --steps begins. "
+            "Steps are those of the optimizer or, if none was made, calls of the model. Choose an earlier "
+            "window, or mark each step with opscope.step()."
+        )
+
     def _in_first_round(self, step: int) -> int:
         return self.first + (step - self.first) % self.period if self.period else step
 

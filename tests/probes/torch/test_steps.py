@@ -2,7 +2,8 @@ import time
 
 import pytest
 import torch
-from recorded import counts
+from recorded import counts, write
+from support import cli
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -54,6 +55,23 @@ def test_steps_are_found_and_a_window_holds_exactly_its_own(work, steps, batches
     found = counts(tmp_path / "window")
     assert {name for name in found if name.startswith("batch")} == {f"batch {index}" for index in batches}
     assert found["aten::linear"] == len(batches)
+
+
+def test_a_window_that_the_run_never_reaches_says_so(tmp_path, capfd):
+    with opscope.profile(tmp_path / "reached", steps="2:9"):
+        train(3)
+    assert "did not get" not in capfd.readouterr().err
+    with opscope.profile(tmp_path / "missed", steps="3:9"):
+        train(3)
+    assert "did not get through step 3" in capfd.readouterr().err
+    done = cli("run", "--steps", "3:9", write(tmp_path, "pass"), cwd=tmp_path)
+    assert "did not get through step 3" in done.stderr
+
+
+def test_calls_of_a_loss_are_no_steps(tmp_path):
+    with opscope.profile(tmp_path):
+        nn.CrossEntropyLoss()(torch.ones(1, 4), torch.ones(1, 4))  # which has an empty buffer
+    assert steps_in(tmp_path) == []
 
 
 def test_marked_steps_override_the_optimizers(tmp_path):
