@@ -45,9 +45,9 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-def leak(inherited: object) -> None:
-    """In a forked child, destroying an engine's object would wait for threads that only the parent has."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
+def leak(kept: object) -> None:
+    """For what is unsafe to destroy, as is an engine whose threads only the parent process has."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
 
 def end_span(start: int, name: int) -> None:

@@ -1,5 +1,6 @@
 """Fusion, and the choice between eager operators and those of graphs."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -41,15 +42,31 @@ PROGRAM = """
             begin(filename="", **keys)
             mx.nd.sqrt(mx.nd.ones(3)); program(); mx.nd.sqrt(mx.nd.ones(3))
             found.setdefault(setting, {})[name] = counts("operator", reset=True)
+    begin(filename="")
+    early = perceptron().simple_bind(mx.cpu(), data=(2, 4))
+    print("bound early", file=sys.stderr)
+    begin(filename="", fusion="split")
+    early.forward(is_train=True)
     give(found)
 """
 PROGRAMS = ["training", "inference", "hybrid", "static"]
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
-    environment = {"PYTHONPATH": str(Path(__file__).parent), "PYTHONDONTWRITEBYTECODE": "1"}
-    return run_mxnet(tmp_path_factory.mktemp("graphs"), PROGRAM, env=environment).given[0]
+def done(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graphs")
+    shutil.copy(Path(__file__).with_name("workloads.py"), folder)
+    return run_mxnet(folder, PROGRAM)
+
+
+@pytest.fixture(scope="module")
+def found(done):
+    return done.given[0]
+
+
+def test_a_graph_that_was_bound_before_the_split_is_reported(done):
+    before, after = done.stderr.split("bound early")
+    assert ("stays fused" in before, "stays fused" in after) == (False, True)
 
 
 def _fused(rows):

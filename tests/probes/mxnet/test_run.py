@@ -1,5 +1,6 @@
 """MXNet programs under `opscope run` and `opscope.profile`."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,7 +13,6 @@ import opscope
 pytestmark = needs_mxnet
 
 RUN = ("-m", "opscope", "run", "--quiet", "-o", "out.opscope")
-WORKLOADS = {"PYTHONPATH": str(Path(__file__).parent), "PYTHONDONTWRITEBYTECODE": "1"}
 
 WINDOWS = """
     import opscope
@@ -45,7 +45,8 @@ WINDOWS = """
 @pytest.fixture(scope="module")
 def windows(tmp_path_factory):
     folder = tmp_path_factory.mktemp("windows")
-    done = run_mxnet(folder, WINDOWS, env=WORKLOADS)
+    shutil.copy(Path(__file__).with_name("workloads.py"), folder)
+    done = run_mxnet(folder, WINDOWS)
     assert "opscope:" not in done.stderr
     return folder
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import weakref
 from pathlib import Path
 
@@ -148,7 +149,8 @@ def test_weights_outside_the_model_are_never_read_anew_once_changed(capture, tmp
 
 def test_a_session_does_not_profile_itself_during_a_pause(capture):
     def open_profiles():
-        return [path for path in Path("/proc/self/fd").iterdir() if "opscope-profile-" in str(path.resolve())]
+        files = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+        return [file for file in files if file.startswith(os.path.realpath("opscope-profile-"))]
 
     profiler.set_config(filename="")
     profiler.set_state("run")
@@ -158,9 +160,16 @@ def test_a_session_does_not_profile_itself_during_a_pause(capture):
         profiler.pause()
         session.run(None, FEED)
         profiler.dump(False)
-        assert not open_profiles()
+        assert wait_until(lambda: not open_profiles(), 60)
     finally:
         profiler.dump()
+
+
+def test_a_run_that_bypasses_the_python_session_is_reported(capture):
+    engine = InferenceSession(chain(1))._sess
+    with opscope.profile(capture):
+        engine.run(["y"], FEED, None)
+    assert "model is unknown" in losses(capture)
 
 
 def test_random_numbers_go_on_as_they_would(capture):

@@ -59,3 +59,33 @@ run(2)
     assert done.stderr == ""
     assert sorted(spans["sin0"] for spans in spans_by_process(done.capture).values()) == [0, 3, 7]
     assert opscope.load(done.capture).store.complete
+
+
+def test_a_fork_just_after_a_threaded_session_was_dropped(tmp_path):
+    source = """
+options.intra_op_num_threads = 2
+for _ in range(5):
+    InferenceSession("chain.onnx", options)
+    if os.fork() == 0:
+        sys.exit()
+    assert os.wait()[1] == 0
+"""
+    assert run_program(tmp_path, 1, source).stderr == ""
+
+
+def test_a_program_that_closes_every_descriptor_keeps_its_own_files(tmp_path):
+    source = """
+run(1)
+os.closerange(3, 100)
+files = [open(f"{number}.txt", "w") for number in range(8)]
+import opscope
+with opscope.profile("inner.opscope"):
+    run(2)
+del session
+for file in files:
+    print("mine", file=file, flush=True)
+"""
+    done = run_program(tmp_path, 1, source)
+    assert {path.read_text() for path in tmp_path.glob("*.txt")} == {"mine\n"}
+    assert counts(done.capture)["sin0"] == 2
+    assert "closed the file" in done.stderr

@@ -10,7 +10,7 @@ from opscope.kinds import SpanKind
 from opscope.probes.mxnet import library
 from opscope.probes.mxnet.engine_log import Entries
 from opscope.probes.mxnet.waiting import wait_for_engine
-from opscope.recorder import events, replay
+from opscope.recorder import events, notes, replay
 
 _FIRST_THREAD = 1 << 30  # above every id that the system gives; the log has only a hash
 _GRAPH_CALLS = ("MXExecutorForward", "MXExecutorBackwardEx", "MXInvokeCachedOpEx")
@@ -23,7 +23,7 @@ class Operators:
     """The log does not say where an operator came from. To tell, `layer` runs each graph by itself."""
 
     def __init__(self) -> None:
-        self.is_selective = False
+        self.is_selective = self.is_split = False
         self._tracks: dict[int, int] = {}
         self._graph_runs: list[list[int]] = []  # starts and ends
         self._taped_graph = False
@@ -78,6 +78,11 @@ class Operators:
 
     def _describe(self, category: str, name: str, in_run: bool) -> tuple[int, int]:
         in_graph = in_run or name.startswith("[") or "," in name  # only a graph has bulked segments
+        if self.is_split and "," in name:
+            notes.warn(
+                "an MXNet graph stays fused, since it was built before splitting began. To split it, call "
+                "set_config or opscope.profile before binding or first calling it."
+            )
         if self.is_selective:
             # One backward pass covers a graph and the eager operators around it.
             forward = name.removeprefix(_BACKWARD)

@@ -68,7 +68,7 @@ class EngineProbe(Probe):
             if wanted.features & ~before.features & Feature.METER:
                 self._memory.restart_tallies()
             self._configure_log(starts_memory=bool(wanted.features & ~before.features & Feature.MEMORY))
-            self._operators.is_selective = wanted.selective
+            self._operators.is_selective, self._operators.is_split = wanted.selective, wanted.split_fusion
             library.set_layer("0 api", self._api_calls.layer if wanted.features & Feature.API_CALLS else None)
             library.set_layer("1 graphs", self._operators.layer if wanted.selective else None)
             library.set_layer("2 pace", self._pace if self._log.is_running else None)

@@ -24,7 +24,6 @@ from opscope.probes.numbered import Numbered
 from opscope.probes.onnxruntime.profiler import (
     Profiler,
     borrowed,
-    open_profile,
     profiling_into,
     scratch_folder,
 )
@@ -34,6 +33,10 @@ from opscope.recorder import notes
 
 _ENGINE = "ONNX Runtime"
 _NODES = Feature.GRAPH_OPERATORS | Feature.LAYERS
+_UNKNOWN_SESSION = (
+    "some runs of ONNX Runtime are not recorded, since their model is unknown. Run them through an "
+    "onnxruntime.InferenceSession."
+)
 _RUN_METHODS = ("run", "run_async", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
 
 
@@ -151,7 +154,7 @@ class SessionProbe(Probe):
         session.is_verified, session.creation_cost = True, cost
         if folder:
             session.profiled_by_program = False
-            session.current = Profiler(session.engine, open_profile(folder), is_split=False)
+            session.current = Profiler(session.engine, folder, is_split=False)
 
     @guarded("an ONNX Runtime session")
     def _adopt_earlier(self, engine: Any, caller: FrameType | None) -> None:
@@ -175,6 +178,8 @@ class SessionProbe(Probe):
                 caller = sys._getframe().f_back
                 _native.aside(lambda: self._adopt_earlier(engine, caller))
                 if (session := self._sessions.get(id(engine))) is None:
+                    if self._on:
+                        notes.warn(_UNKNOWN_SESSION, lost=True)
                     return method(engine, *args, **kwargs)
             session.has_run = True
             feed = args[1] if name == "run" and len(args) > 1 else None

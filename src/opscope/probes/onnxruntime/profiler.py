@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 from opscope import _native
 
@@ -16,9 +16,11 @@ _DESCRIPTORS = "/proc/self/fd"
 class Profiler:
     """Its file loses its name as soon as the engine has opened it, so not even a kill leaves one behind."""
 
-    def __init__(self, engine: Any, file: BinaryIO, is_split: bool) -> None:
+    def __init__(self, engine: Any, folder: str, is_split: bool) -> None:
         self.engine = engine  # the compiled session behind an `InferenceSession`
-        self.file = file
+        self.descriptor = _open_profile(folder)
+        self._file = _file_of(self.descriptor)
+        weakref.finalize(self, _close_if_still, self.descriptor, self._file).atexit = False
         self.is_split = is_split
         self.runs = 0
         self.skipped_runs = 0  # our own, which come first
@@ -34,15 +36,28 @@ class Profiler:
     def is_idle(self) -> bool:
         return not self.running and all(callback() is None for callback in self.callbacks)
 
+    def has_its_file(self) -> bool:
+        """Not once the program has closed all descriptors, as a daemon does."""
+        return _file_of(self.descriptor) == self._file
+
     def leave_to_parent(self) -> None:
         """In a forked child, whose copy of the engine would write into the parent's file."""
-        ours = os.fstat(self.file.fileno())
-        self.file.close()
         with open(os.devnull, "wb") as nowhere:
             for descriptor in map(int, os.listdir(_DESCRIPTORS)):
-                with contextlib.suppress(OSError):
-                    if os.path.samestat(os.fstat(descriptor), ours):
-                        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+                if _file_of(descriptor) == self._file:
+                    os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+
+
+def _file_of(descriptor: int) -> str | None:
+    try:
+        return os.readlink(f"{_DESCRIPTORS}/{descriptor}")
+    except OSError:
+        return None
+
+
+def _close_if_still(descriptor: int, file: str | None) -> None:
+    if _file_of(descriptor) == file:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -68,10 +83,13 @@ def is_profiling(options: Any) -> bool:
     return any(path.endswith(".json") and os.path.basename(path).startswith(prefix) for path in paths)
 
 
-def open_profile(folder: str) -> BinaryIO:
+def _open_profile(folder: str) -> int:
     if not (names := os.listdir(folder)):
         raise RuntimeError("the engine began no profile, as when it takes its options from the model")
-    return open(os.path.join(folder, max(names)), "rb")
+    path = os.path.join(folder, max(names))
+    descriptor = os.open(path, os.O_RDONLY)
+    os.remove(path)
+    return descriptor
 
 
 @contextlib.contextmanager

@@ -17,7 +17,6 @@ from opscope.probes.onnxruntime.graph import Graph
 from opscope.probes.onnxruntime.profiler import (
     Profiler,
     borrowed,
-    open_profile,
     profiling_into,
     scratch_folder,
 )
@@ -92,7 +91,7 @@ class Recipe:
                 with scratch_folder() as folder:
                     engine = self._create(model, choice, values | profiling_into(folder))
                     if _outline(engine) == _outline(original):
-                        return Profiler(engine, open_profile(folder), split)
+                        return Profiler(engine, folder, split)
                     failure = "its file or its providers have changed"
             except Exception as error:  # the engine's own errors share no other base
                 failure = f"that failed with {type(error).__name__}: {error}"

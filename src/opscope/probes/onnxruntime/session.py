@@ -109,9 +109,12 @@ class Session:
                 if profiler not in self._ending:
                     continue
                 self._ending.remove(profiler)
+                if not profiler.has_its_file():
+                    self._abandon(profiler)
+                    continue
                 began = profiler.engine.get_profiling_start_time_ns
                 self._unpatched.end_profiling(profiler.engine)
-                with profiler.file as file:
+                with open(profiler.descriptor, "rb", closefd=False) as file:
                     if profiler.runs:
                         count = self._hand_over(file, began, profiler.runs, profiler.skipped_runs)
                         self._events_per_run = count // profiler.runs + 1
@@ -143,13 +146,23 @@ class Session:
         self._lock = threading.RLock()
         self.stop()
         self.unread_runs, self.has_run = 0, False
+        leak(self.engine)  # ours may be the last reference
         for profiler in self._ending:
+            leak(profiler.engine)
+            # A run that the fork cut off may hold the profiler's lock for good.
+            can_end = profiler.engine is self.engine and profiler.has_its_file() and profiler.is_idle()
             profiler.leave_to_parent()
-            if profiler.engine is self.engine:
+            if can_end:
                 self._unpatched.end_profiling(self.engine)
-            else:
-                leak(profiler.engine)
         self._ending = []
+
+    def _abandon(self, profiler: Profiler) -> None:
+        """Ending or destroying it would write to whatever file has its descriptor's number by now."""
+        leak(profiler.engine)
+        notes.warn(
+            f"some nodes of {self.name} are missing: the program closed the file of ONNX Runtime's profiler.",
+            lost=True,
+        )
 
     def _hand_over(self, file: BinaryIO, began: int, runs: int, skipped_runs: int = 0) -> int:
         return hand_over(file, began, self.name, self._layers, self._windows, runs, skipped_runs)
