@@ -1,6 +1,7 @@
 import copy
 import pickle
 import traceback
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,6 +152,14 @@ def test_a_converted_model_has_its_name_and_its_steps(convert, tmp_path):
     assert trace.stats().complete
     assert len(trace.stats("step")) == 3
     assert [trace.stats("layer")[0][key] for key in ("model", "count")] == ["Sequential", 3]
+
+
+def test_a_model_may_use_names_that_torch_uses_too(tmp_path):
+    model = Block()
+    model.modules, model._graph = [model.first], SimpleNamespace(nodes=[0, 1])
+    with opscope.profile(tmp_path):
+        model(torch.ones(4))
+    assert rows(tmp_path, "layer").keys() == {"", "first", "act", "second"}
 
 
 def test_a_module_made_on_the_fly_is_named_by_its_type(tmp_path):

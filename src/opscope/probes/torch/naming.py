@@ -6,6 +6,7 @@ from collections.abc import Container, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torch.fx import Graph
 from torch.jit import ScriptModule
 from torch.nn import Module
 
@@ -63,14 +64,14 @@ class ModuleNames:
         if not _is_model(module) and not module._modules:
             self._name(module, _type_name(module), "", provisional=True)
             return
-        root = max(_owners(module), key=lambda owner: sum(1 for _ in owner.modules()), default=module)
+        root = max(_owners(module), key=lambda owner: len(_parts(owner)), default=module)
         place = self.place_of(root) or self.place_of(uncompiled(root))
         if place is not None:
             self._name_tree(root, place.model, place.path)
         elif _is_model(root):
             # A model that was tried alone, such as a backbone to learn its width, is now part of this one.
             # One that is at work keeps its names, since a wrapper made to export or evaluate it soon goes.
-            parts = filter(None, map(self.place_of, root.modules())) if _native.steps_done() < 2 else ()
+            parts = filter(None, map(self.place_of, _parts(root))) if _native.steps_done() < 2 else ()
             absorbed = {part.model for part in parts if not part.path}
             self._name_tree(root, self._models.name(root, _type_name(_unwrapped(root))), "", absorbed)
         else:
@@ -99,9 +100,14 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
+def _parts(module: Module) -> list[Module]:
+    """Not `modules()`, which models hide behind lists of their own."""
+    return [part for _, part in module.named_modules()]
+
+
 def _is_model(module: Module) -> bool:
     """Not a loss or an image transform, whose call is no step."""
-    return any(map(_has_weights, module.modules())) or bool(exported_types(module))
+    return any(map(_has_weights, _parts(module))) or bool(exported_types(module))
 
 
 def _has_weights(module: Module) -> bool:
@@ -119,8 +125,9 @@ def uncompiled(module: Module) -> Module:
 
 def exported_types(module: Module) -> dict[str, str]:
     """The classes that an exported module was made from, by path. Empty for any other module."""
-    graph = vars(module).get("_graph")
-    stacks = (node.meta.get("nn_module_stack") or {} for node in getattr(graph, "nodes", ()))
+    if not isinstance(graph := vars(module).get("_graph"), Graph):
+        return {}
+    stacks = (node.meta.get("nn_module_stack") or {} for node in graph.nodes)
     types = {path: str(kind).rpartition(".")[2] for stack in stacks for path, kind in stack.values()}
     return types if "" in types else {}
 
@@ -147,7 +154,7 @@ def _owners(module: Module) -> Iterator[Module]:
     candidates = {id(value): value for value in _nearby_values() if issubclass(type(value), Module)}
     for candidate in candidates.values():
         # One whose `__init__` is still running may have no `_modules` yet.
-        if "_modules" in vars(candidate) and any(part is module for part in candidate.modules()):
+        if "_modules" in vars(candidate) and any(part is module for part in _parts(candidate)):
             yield candidate
 
 
