@@ -69,9 +69,8 @@ def test_a_link_stays_a_link_and_the_mode_is_kept(tmp_path):
 
 def test_the_folder_may_vanish(tmp_path):
     source = """
-        import shutil
         os.mkdir("gone"); begin(filename="gone/trace.json"); work("a"); profiler.set_state("stop")
-        shutil.rmtree("gone"); begin(); work("b")
+        os.rename("gone", "elsewhere"); begin(); work("b")
     """
     assert "cannot write" in run(tmp_path, source).stderr
     assert spans_in(tmp_path / "profile.json") == {"b": 1}

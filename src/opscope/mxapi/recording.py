@@ -37,6 +37,15 @@ def capture_prefix(path: str) -> str:
     return os.path.join(folder, name[:50] + "-")
 
 
+def _remove(capture: str) -> None:
+    """Renamed first, so that children which are still alive cannot go on adding files."""
+    with contextlib.suppress(OSError):
+        os.rename(capture, f"{capture}~")
+        capture += "~"
+    for _ in range(2):  # one may have been adding a file just then
+        shutil.rmtree(capture, ignore_errors=True)
+
+
 class Recording:
     """As it is, a share in a parent's recording. The parent writes the file, with this process's events."""
 
@@ -127,9 +136,7 @@ class OwnRecording(Recording):
                 return  # a signal handler has cut into a dump, so the capture stays
             if write:
                 self._write(last=True)
-            # A child may add a file meanwhile.
-            for _ in range(3):
-                shutil.rmtree(self.session.capture, ignore_errors=True)
+            _remove(self.session.capture)
 
     def _tend(self) -> None:
         is_due = self.period is not None and time.monotonic() - self._written_at >= self.period
