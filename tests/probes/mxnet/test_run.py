@@ -78,7 +78,7 @@ def test_data_workers_are_recorded_without_their_parents_events(windows):
 def test_a_program_that_calls_mx_profiler_itself(tmp_path):
     source = """
         import json, mxnet as mx
-        from mxnet.profiler import Domain, set_state
+        from mxnet.profiler import *
         a = mx.nd.ones((500, 500)); mx.nd.dot(a, a)
         mx.profiler.set_config(profile_all=True, aggregate_stats=True, filename="own.json")
         set_state("run")

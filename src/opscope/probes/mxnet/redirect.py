@@ -29,6 +29,7 @@ def install(module: ModuleType) -> Callable[[], None]:
     """Gives a function that undoes it, unless the program's profile lives with us by then."""
     if _is_used:
         return lambda: None
+    public = [name for name in vars(module) if not name.startswith("_")]
     originals = {name: vars(module).pop(name) for name in (*_FUNCTIONS, *_CLASSES)}
     vars(module).update({name: _forwarding(name, originals[name]) for name in _FUNCTIONS})
 
@@ -39,10 +40,12 @@ def install(module: ModuleType) -> Callable[[], None]:
 
     def undo() -> None:
         if not _is_used:
-            vars(module).pop("__getattr__", None)
+            for name in hooks:
+                vars(module).pop(name, None)
             vars(module).update(originals)
 
-    vars(module)["__getattr__"] = find_class
+    hooks = {"__getattr__": find_class, "__all__": public}  # without the list, `import *` misses the classes
+    vars(module).update(hooks)
     return undo
 
 
