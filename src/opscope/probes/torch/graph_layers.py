@@ -14,7 +14,7 @@ from opscope.recorder import events, notes
 
 SHARED_TIME = (
     "torch.compile fused several layers into one kernel. Their times are estimates: each has a share of the "
-    "kernel by its number of operators. Record with --fusion split to measure them apart."
+    "kernel by its memory traffic. Record with --fusion split to measure them apart."
 )
 
 # Dynamo writes a path as an expression over the frame's variables: `L['self'].blocks.0.fc`.

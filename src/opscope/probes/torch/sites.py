@@ -1,8 +1,9 @@
 """What each line of a graph's generated code does, and for which modules."""
 
 import json
+import math
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class Site(NamedTuple):
     """One call of an operator or a fused kernel."""
 
     sources: list[str]
-    stacks: dict[Stack, int]  # with how many of its operators each has
+    stacks: dict[Stack, int]  # with the weight of each in its time
     call: str = ""  # its line of code, where it has no mark
 
 
@@ -50,16 +51,32 @@ def _call_number(key: str) -> int:
     return int(number) if separator and number.isdigit() else 0
 
 
-def mark_for(nodes: Iterable[Any], is_fused: bool) -> str:
-    """A comment that says what a kernel was made from. It stays with the code in Inductor's cache."""
-    calls = sorted(node for node in nodes if node.op == "call_function" and hasattr(node.target, "is_view"))
+def mark_for(loops: Iterable[tuple[Iterable[Any], int]], is_fused: bool) -> str:
+    """A comment that says what a kernel was made from. It stays with the code in Inductor's cache.
+
+    Each of its loops comes as the graph's nodes behind it and the bytes that it moves.
+    """
     # A lone operator's nodes end with its own. Those before it made its inputs, in kernels of their own.
     own = slice(None) if is_fused else slice(-1, None)
-    working = ([node for node in calls if not node.target.is_view] or calls)[own]
-    sources = {_operator_name(node.meta.get("original_aten") or node.target) for node in working}
-    # An operator that Inductor rewrote has lost its modules, but the views that feed it may have kept theirs.
-    placed = working if any(map(stack_of, working)) else list(filter(stack_of, calls))[own]
-    return MARK + json.dumps([sorted(sources), sorted(Counter(map(stack_of, placed)).items())])
+    sources: set[str] = set()
+    moved: defaultdict[Stack, float] = defaultdict(float)
+    for nodes, size in loops:
+        calls = _calls(nodes)
+        working = ([node for node in calls if not node.target.is_view] or calls)[own]
+        sources.update(_operator_name(node.meta.get("original_aten") or node.target) for node in working)
+        if is_fused and not calls:  # a copy of an input into the layout that its user wants
+            working = _calls(user for node in nodes for user in node.users)[:1]
+        elif not any(map(stack_of, working)):
+            # An operator that Inductor rewrote has lost its modules, but the views that feed it may have not.
+            working = list(filter(stack_of, calls))[own] or working
+        for node in working:
+            moved[stack_of(node)] += max(size, 1) / len(working)
+    weights = {stack: math.ceil(1000 * size / sum(moved.values())) for stack, size in moved.items()}
+    return MARK + json.dumps([sorted(sources), sorted(weights.items())])
+
+
+def _calls(nodes: Iterable[Any]) -> list[Any]:
+    return sorted(node for node in nodes if node.op == "call_function" and hasattr(node.target, "is_view"))
 
 
 def _operator_name(operator: Any) -> str:
