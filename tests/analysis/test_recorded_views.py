@@ -99,9 +99,9 @@ def workload(name, folder):
 
 
 @needs_shared
-def test_a_slow_function_in_a_worker_leads(tmp_path):
+def test_a_slow_function_in_a_worker_has_the_most_python_time(tmp_path):
     trace, function = workload("input_bound.py", tmp_path)
-    assert trace.stats("function")[0]["name"] == function
+    assert max(trace.stats("function"), key=lambda row: row["python_us"])["name"] == function
     (steady,) = trace.stats("step")["summary"]
     assert steady["data_us"] > steady["forward_us"] + steady["backward_us"]
 

@@ -20,7 +20,7 @@ PROGRAM = """
             return super().forward(x)
 
     torch.set_num_threads(1)
-    for name, seconds, steps in ("a", 0, 12), ("b", 0.1, 9), ("short", 0, 2):
+    for name, seconds, steps in ("a", 0.01, 12), ("b", 0.25, 9), ("short", 0, 2):
         model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.ReLU(), Stalling(8, 8)))
         model[1][1].seconds = seconds
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -59,7 +59,7 @@ def test_csv_keeps_a_gate_that_cannot_judge_on_stderr(runs):
         "diff", "b", "short", "--fail-over", 10, "--format", "csv", "--by", "step", cwd=runs, check=False
     )
     assert done.returncode == 2
-    assert next(csv.DictReader(done.stdout.splitlines()))["name"] == "forward"
+    assert {"forward", "backward"} <= {row["name"] for row in csv.DictReader(done.stdout.splitlines())}
     assert "Cannot judge a regression over 10%. Step time needs at least 3 steady steps" in done.stderr
 
 

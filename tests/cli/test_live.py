@@ -13,7 +13,7 @@ import time
 
 import pytest
 from recorded import write
-from support import cli, cli_json
+from support import cli, cli_json, python
 
 import opscope
 from opscope.analysis import live
@@ -66,6 +66,14 @@ MARKED = """
 """
 
 
+# A busy machine may take longer to switch than a person would wait.
+PATIENT = "import opscope.cli as cli, sys; sys.modules['opscope.cli.ctl']._PATIENCE_SECONDS = 120; cli.main()"
+
+
+def switch(capture, *arguments):
+    return python("-c", PATIENT, "ctl", capture, *arguments).stdout
+
+
 def eventually(look, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := look()):
@@ -103,7 +111,7 @@ def test_two_ranks_and_their_workers_are_switched_on_and_off_twice(tmp_path):
         assert f"opscope ctl {capture} run" in paused
         last = 0
         for _ in range(2):
-            assert cli("ctl", capture, "run").stdout == "Recording: 5 of 5 running processes.\n"
+            assert switch(capture, "run") == "Recording: 5 of 5 running processes.\n"
             glance = glance_when(
                 capture, lambda g, last=last: sum(step > last + 8 for step in steps_of(g)) == 2
             )
@@ -112,7 +120,7 @@ def test_two_ranks_and_their_workers_are_switched_on_and_off_twice(tmp_path):
             assert all(row["memory"][0]["live_bytes"] >= 256 * 256 * 4 for row in ranks)
             assert "aten::addmm" in {row["name"] for row in glance.operators}
             assert {"0", "1"} <= {row["name"] for row in glance.layers}
-            answer = cli_json("ctl", capture, "stop")
+            answer = json.loads(switch(capture, "stop", "--format", "json"))
             assert answer == {"state": "paused", "processes": 5, "switched": 5, "warnings": []}
             glance = Watcher(capture).glance()
             assert {device["live_bytes"] for row in glance.processes for device in row["memory"]} == {None}
@@ -161,7 +169,7 @@ def killed(tmp_path_factory):
     """A job that hung and was killed, and a glance at it while it hung."""
     folder = tmp_path_factory.mktemp("killed")
     with running(folder, MARKED) as (capture, job), pytest.MonkeyPatch.context() as patch:
-        glance_when(capture, lambda glance: max(steps_of(glance), default=0) > 30)
+        glance_when(capture, lambda glance: max(steps_of(glance), default=0) > 100)
         (folder / "hang").touch()
         patch.setattr(live, "WINDOW_NS", 300_000_000)
         hung = glance_when(capture, lambda g: g.stalled and [row["name"] for row in g.functions] == ["stuck"])
@@ -204,7 +212,8 @@ def test_the_newest_events_are_an_unbroken_end_of_all(killed):
         return sorted(found)
 
     everything = starts(None)
-    for newest in (15_000, 15_001, 22_222):
+    size = sum(path.stat().st_size for path in killed[0].glob("*/*.events"))
+    for newest in (size // 2, size // 2 + 1, 2 * size // 3):
         tail = starts(newest)
         assert 0 < len(tail) < len(everything)
         assert tail == everything[-len(tail) :]

@@ -15,7 +15,7 @@ model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn
 profile = opscope.profile("train.opscope", shapes=True)
 assert profile._repr_html_() is None
 with profile:
-    for _ in range(30):
+    for _ in range(150):
         model(torch.ones(512, 256)).sum().backward()
         profile.step()
 assert "<iframe" in profile._repr_html_() and "aten::addmm" in profile._repr_html_()
