@@ -95,3 +95,12 @@ def test_traced_calls_are_exact_with_recursion_and_dropped_calls():
         ("walk", 7, 15, 15, 900, 10, 500),
         ("lib.sort", 1, 70, 70, 0, 0, 0),
     ]
+
+
+def test_a_sampled_process_beside_a_traced_one_is_said_to_be_left_out():
+    traced, sampled = Recording("traced.py", pid=1), Recording("sampled.py", pid=2)
+    traced.interval("calls", 0, 10, function=traced.function("main"))
+    for run in (traced, sampled):
+        run.sample("main:3", 0, 10)
+    assert by_function(store_of(traced)).warnings == []
+    assert "such as sampled.py" in by_function(store_of(traced, sampled)).warnings[0]

@@ -69,7 +69,20 @@ def traced_functions(store: Store, selection: Selection | None = None) -> Result
     ):
         places[function, 0].update(allocated=allocated, held=held, peak=peak)
     rows = _rows(store, places, sampled=False, with_memory=bool(store.row_counts["heap"]))
-    return Result("function", rows, extra={"sampled": False})
+    return Result("function", rows, _untraced_warnings(store), {"sampled": False})
+
+
+def _untraced_warnings(store: Store) -> list[str]:
+    """Exact times and estimates do not add up, so the table has the traced processes alone."""
+    processes = "SELECT process FROM tracks WHERE id IN (SELECT track FROM {})"
+    untraced = store.rows(f"{processes.format('samples')} EXCEPT {processes.format('calls')} ORDER BY 1")
+    if not untraced:
+        return []
+    first = store.dimensions.processes[untraced[0][0]].label
+    return [
+        f"Only traced calls are listed, which leaves out the processes recorded without --python, such as "
+        f"{first}. `--by line` covers every process."
+    ]
 
 
 def _sampled(
