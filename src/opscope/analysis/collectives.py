@@ -3,7 +3,9 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from opscope.tables.store import Store
 _ONLY_A_LAUNCH = re.compile(r"[nrhx]ccl:", re.IGNORECASE)
 # The other side of these has another name and is one rank among many, so there is nothing to line up.
 _ONE_SIDED = re.compile(r":(send|recv)", re.IGNORECASE)
+_BEFORE_CLOCKS_DRIFT = 1000  # collectives
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,9 @@ def match_collectives(store: Store) -> Collectives:
         if len(entries) and rank[entries[0]] >= 0 and series[entries[0]] >= 0:
             members[series[entries[0]]].append(entries)
     partner = np.full(len(rank), -1, np.int64)
-    for per_rank in members.values():
-        reference = max(per_rank, key=len)
-        for entries in per_rank:
+    for group in (group for per_rank in members.values() for group in _in_step(per_rank, end)):
+        reference = max(group, key=len)
+        for entries in group:
             if entries is not reference:
                 mine, theirs = _pair(end[entries], end[reference])
                 partner[entries[mine]] = partner[reference[theirs]] = reference[theirs]
@@ -87,6 +90,37 @@ def _series(store: Store, names: Times, details: Times) -> Times:
     return np.array(series, np.int64)[inverse]
 
 
+def _in_step(per_rank: list[Times], end: Times) -> Iterator[list[Times]]:
+    """Not every source names its process groups. Those that run at different paces show by drifting apart."""
+    while len(per_rank) >= 4:
+        reference = end[max(per_rank, key=len)]
+        apart = [_drifts(end[entries], reference) for entries in per_rank]
+        if not 2 <= sum(apart) <= len(apart) - 2:
+            break
+        yield [entries for entries, is_apart in zip(per_rank, apart, strict=True) if not is_apart]
+        per_rank = list(compress(per_rank, apart))
+    yield per_rank
+
+
+def _drifts(mine: Times, theirs: Times) -> bool:
+    """By more than half the time from one collective to the next, however the two lists are lined up."""
+    early = mine[:_BEFORE_CLOCKS_DRIFT]
+    fits = (
+        _distances(early, theirs, lag) for lag in (0, len(theirs) - len(mine), _lag_by_clock(early, theirs))
+    )
+    misfit = min((int(np.ptp(close)) for close in fits if len(close) >= 4), default=0)
+    return 2 * misfit * len(theirs) > int(np.ptp(theirs))
+
+
+def _distances(mine: Times, theirs: Times, lag: int) -> Times:
+    shared = np.arange(max(-lag, 0), min(len(mine), len(theirs) - lag))
+    return tightest_half(theirs[shared + lag] - mine[shared])
+
+
+def _lag_by_clock(mine: Times, theirs: Times) -> int:
+    return int(np.sort(_nearest(theirs, mine) - np.arange(len(mine)))[len(mine) // 2])
+
+
 def _pair(mine: Times, theirs: Times) -> tuple[Times, Times]:
     """Indexes into two ranks' end times that belong together. `theirs` is at least as long.
 
@@ -95,14 +129,10 @@ def _pair(mine: Times, theirs: Times) -> tuple[Times, Times]:
     """
     everything = np.arange(len(mine), dtype=np.int64)
 
-    def distances(lag: int) -> Times:
-        shared = everything[(everything + lag >= 0) & (everything + lag < len(theirs))]
-        return tightest_half(theirs[shared + lag] - mine[shared])
-
     def misfit(lag: int) -> int:
-        return int(np.ptp(distances(lag)))
+        return int(np.ptp(_distances(mine, theirs, lag)))
 
-    by_clock = int(np.sort(_nearest(theirs, mine) - everything)[len(mine) // 2])
+    by_clock = _lag_by_clock(mine, theirs)
     if len(mine) == len(theirs):
         overlap_suffices = len(mine) - abs(by_clock) >= max(4, len(mine) // 2)
         if not overlap_suffices or 10 * misfit(by_clock) >= misfit(0):
@@ -113,7 +143,7 @@ def _pair(mine: Times, theirs: Times) -> tuple[Times, Times]:
         lag = min((0, len(theirs) - len(mine)), key=misfit)
         lag = lag if 2 * misfit(lag) < misfit(by_clock) else by_clock
     # Some are missing, perhaps from the middle: pair those that are each other's nearest.
-    close = distances(lag)
+    close = _distances(mine, theirs, lag)
     moved = mine + close[len(close) // 2]
     nearest = _nearest(theirs, moved)
     mutual = _nearest(moved, theirs)[nearest] == everything

@@ -51,8 +51,7 @@ def device_work(store: Store) -> Iterator[DeviceWork]:
         for device, tracks in sorted(streams[process].items(), key=lambda item: (len(item[0]), item[0])):
             found = store.columns(
                 f"""SELECT track, name, start, start + dur AS "end", link FROM spans
-                    WHERE track BETWEEN {tracks[0]} AND {tracks[-1]}
-                      AND {one_of("track", tracks)} AND {is_work}"""
+                    WHERE {one_of("track", tracks)} AND {is_work}"""
             )
             order = np.lexsort([found["track"], found["end"], found["start"]])
             if len(order):

@@ -17,7 +17,7 @@ def find_launches(store: Store, threads: list[int], links: Times) -> tuple[Times
     launched, operator = np.full(len(links), NO_LAUNCH, np.int64), np.zeros(len(links), np.int64)
     if not threads or not links.any():
         return launched, operator
-    here = f"track BETWEEN {min(threads)} AND {max(threads)} AND {one_of('track', threads)}"
+    here = one_of("track", threads)
     calls = store.columns(f"SELECT link, start, track FROM spans WHERE {here} AND link != 0")
     if not len(calls["link"]):
         return launched, operator

@@ -40,9 +40,12 @@ class _Key(NamedTuple):
 _Figures = defaultdict[int, Counter[str]]  # by call path; path 0 is what belongs to no layer
 
 
-def by_layer(store: Store, selection: Selection | None = None) -> Result:
-    """A row for each layer of each model, as a tree: every layer is followed by those it holds."""
-    paths = _measure(store, selection)
+def by_layer(store: Store, selection: Selection | None = None, without_stalls: bool = False) -> Result:
+    """A row for each layer of each model, as a tree: every layer is followed by those it holds.
+
+    `without_stalls` counts a layer's longest call as its second longest.
+    """
+    paths = _measure(store, selection, without_stalls)
     outside = paths.pop(0, Counter())
     if not any(figures["calls"] for figures in paths.values()):
         return Result("layer", warnings=[NO_LAYERS])
@@ -92,10 +95,11 @@ def layer_label(row: Row, with_model: bool) -> str:
     return f"{row['model']}.{row['name']}" if with_model or row["name"].isdecimal() else str(row["name"])
 
 
-def _measure(store: Store, selection: Selection | None) -> _Figures:
+def _measure(store: Store, selection: Selection | None, without_stalls: bool) -> _Figures:
     paths: _Figures = defaultdict(Counter)
+    stall = "max(own) - coalesce(max(own, 2)[2], 0)" if without_stalls else "0"
     for layer, kind, on_device, count, dur in store.rows(
-        f"""SELECT layer, kind, on_device, sum(count), sum(own) FROM (
+        f"""SELECT layer, kind, on_device, sum(count), sum(own) - ({stall}) FROM (
             SELECT track, layer, kind, 1 AS count, own FROM {selected(store, "layer_calls", selection)}
             UNION ALL SELECT track, layer, kind, count, own FROM {selected(store, "dropped", selection)}
             WHERE name = 0 AND function = 0

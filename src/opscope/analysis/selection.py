@@ -46,8 +46,11 @@ def selected(store: Store, table: str, selection: Selection | None) -> str:
 
 def one_of(column: str, numbers: Iterable[int]) -> str:
     """An SQL condition that holds where the column has one of the numbers."""
-    listed = ", ".join(str(int(number)) for number in numbers)
-    return f"{column} IN ({listed})" if listed else "false"
+    listed = sorted(map(int, numbers))
+    if not listed:
+        return "false"
+    # The range lets DuckDB skip the other processes' rows unread.
+    return f"({column} BETWEEN {listed[0]} AND {listed[-1]} AND {column} IN ({', '.join(map(str, listed))}))"
 
 
 def names_of_kind(store: Store, *kinds: SpanKind) -> list[int]:

@@ -94,8 +94,8 @@ def test_a_leak_has_its_holder_its_line_and_its_rate(verdict_on, case):
 
 
 def test_a_bounded_store_that_still_fills_is_named(verdict_on):
-    (warning,) = verdict_on("unfilled_queue").warnings
-    assert warning.startswith("recent was still filling") and "200 items" in warning
+    warnings = " ".join(verdict_on("unfilled_queue").warnings)
+    assert "recent was still filling" in warnings and "200 items" in warnings
 
 
 def test_slow_logging_is_mentioned(verdict_on):

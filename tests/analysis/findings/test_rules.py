@@ -67,8 +67,17 @@ def test_input_is_found_from_its_threshold_on():
 
 
 def test_input_that_is_only_tensor_operations_must_be_larger():
-    assert kinds(waiting_for_data(490, state=SampleState.OPERATOR)) == []
-    assert kinds(waiting_for_data(510, state=SampleState.OPERATOR)) == ["input-bound"]
+    ordinary = explain(store_of(waiting_for_data(440, state=SampleState.OPERATOR)))
+    assert ordinary.verdict == "healthy" and "35% of each step goes to fetching" in ordinary.warnings[0]
+    assert kinds(waiting_for_data(460, state=SampleState.OPERATOR)) == ["input-bound"]
+
+
+@pytest.mark.parametrize(("operator", "found"), [("aten::stack", False), ("aten::linalg_svd", True)])
+def test_input_that_computes_is_not_ordinary(operator, found):
+    run = waiting_for_data(400, state=SampleState.OPERATOR)
+    for start in starts():
+        run.span(operator, start, start + 380)
+    assert kinds(run) == ["input-bound"] * found
 
 
 def test_waiting_for_data_while_the_device_works_costs_nothing():
@@ -100,6 +109,9 @@ def test_the_cost_of_tracing_calls_is_not_the_programs():
         ("main:5 build:20", True),
         ("main:9 build:20", False),
         ("main:9 next_batch:20", True),
+        ("main:9 get_batch:20", True),
+        ("main:9 batch_accuracy:20", False),
+        ("main:9 greedy_decode:20", False),
         ("main:4 save_checkpoint:20", False),
         ("main:4 opscope.flush:20", False),
     ],
@@ -111,6 +123,14 @@ def test_plain_code_is_input_by_its_place_in_the_loop_or_by_its_name(stack, is_i
         run.phase(Phase.FORWARD, start + 700, start + 1000)
         run.sample("main:5 lib.call:1", start + 700, 300, SampleState.OPERATOR)
     assert kinds(run) == ["input-bound"] * is_input
+
+
+def test_a_program_without_modules_has_its_input_found_by_name():
+    run = loop()
+    for start in starts():
+        run.sample("main:3 train_batch:4 read_shard:20 lib.loads:1", start, 700)
+        run.sample("main:3 train_batch:5", start + 700, 300, SampleState.OPERATOR)
+    assert [finding.where.function for finding in findings(run)] == ["read_shard"]
 
 
 def flood(count, dur, gap=0, names=1):
@@ -131,6 +151,15 @@ def test_a_flood_needs_many_operators_that_are_tiny_and_take_the_step():
     assert kinds(flood(240, 35, gap=35)) == []
     assert kinds(flood(400, 45)) == []
     assert kinds(flood(900, 10)) == []
+
+
+@pytest.mark.parametrize(("stack", "found"), [("main:2 lib.step:9", False), ("main:2 step:9", True)])
+def test_the_users_own_optimizer_floods_as_the_rest_of_their_code_does(stack, found):
+    run = flood(600, 10, gap=10)
+    for start in starts(6):
+        run.phase(Phase.OPTIMIZER, 20 * start, 20 * start + 12_000)
+        run.sample(stack, 20 * start + 100, 11_000)
+    assert kinds(run) == ["dispatch-bound"] * found
 
 
 def model(*layers):
@@ -157,9 +186,13 @@ def dense(*times):
         (dense(30, 900, 30), None),
         (dense(30, 900, 30, 30), "fc1"),
         (dense(120, 600, 120, 120), None),
-        (dense(750, 30, 30, 30, 30, 30), None),
-        (dense(30, 30, 30, 30, 30, 750), None),
-        (dense(30, 30, 30, 30, 30, 840), "fc5"),
+        (dense(750, 30, 30, 30, 30, 30), "fc0"),
+        (dense(750, 30, 30, 30, 30), None),
+        (dense(70, 70, 70, 70, 70, 600), None),
+        (dense(30, 30, 30, 30, 600), "fc4"),
+        ([("embed", "Embedding", 30), ("rnn", "LSTM", 900), *dense(30, 30)], None),
+        ([("a", "Conv2d", 20), ("b", "Conv2d", 960), *dense(10)], "b"),
+        ([("a", "Conv2d", 90), ("b", "Conv2d", 890), *dense(10)], None),
         ([*dense(90, 90), ("norm", "LayerNorm", 600)], "norm"),
         ([("a.up", "Linear", 360), ("a.down", "Linear", 360), *dense(30, 30, 30, 30)], None),
         ([("in", "Linear", 30), ("a.up", "Linear", 360), ("a.down", "Linear", 360), *dense(30, 30, 30)], "a"),
@@ -171,6 +204,13 @@ def dense(*times):
 )
 def test_a_dominant_layer_is_the_deepest_and_out_of_place(layers, expected):
     assert [finding.where.layer for finding in findings(model(*layers))] == [expected] * bool(expected)
+
+
+def test_one_stall_in_a_layer_is_no_finding():
+    run = model(*dense(10, 10), ("act", "ReLU", 3))
+    run.layer_call(run.layer("act", type="ReLU"), 12_000, 52_000)
+    run.phase(Phase.STEP, 12_000, 52_000, "step", 12)
+    assert kinds(run) == []
 
 
 def ranks(lateness, transfer=20):
@@ -191,6 +231,16 @@ def test_the_straggler_is_the_rank_that_others_wait_for():
     assert (finding.kind, finding.share, finding.where.rank) == ("straggler", 0.5, 2)
     assert finding.where.function == "write_log"
     assert kinds(*ranks(lambda step, rank: 390 if rank == 2 else 200)) == []
+
+
+def test_a_straggler_is_found_in_a_process_group_that_has_no_name():
+    runs = [loop(scale=scale, rank=rank, pid=rank) for rank, scale in enumerate([1, 1, 3, 3])]
+    for start in starts():
+        for run, (begin, end) in zip(runs, [(900, 950), (900, 950), (900, 2950), (2900, 2950)], strict=True):
+            first = start * (3 if end > 1000 else 1)
+            run.span("gloo:all_reduce", first + begin, first + end, SpanKind.COLLECTIVE)
+    (finding,) = findings(*runs)
+    assert (finding.kind, finding.where.rank, finding.share) == ("straggler", 3, pytest.approx(2 / 3))
 
 
 def test_ranks_that_take_turns_at_being_late_have_no_straggler():

@@ -98,7 +98,8 @@ def _on_hosts(runs: list[Run], everyone: list[Run], warnings: list[str]) -> Iter
         found = [recompilation.find(run), memory_growth.find(run, warnings)]
         # Beside a straggler, the slow rank's time is that finding's evidence, and the others' is distorted.
         if not late and any(run is other for other in searched):
-            found += [rule.find(run) for rule in (input_bound, gc_pause, dispatch_bound, dominant_layer)]
+            found.append(input_bound.find(run, warnings))
+            found += [rule.find(run) for rule in (gc_pause, dispatch_bound, dominant_layer)]
         yield from _causes(list(_of(run, found)))
     if len(searched) < len(runs):
         warnings.append(

@@ -38,7 +38,7 @@ class Culprit(NamedTuple):
 
 def sampled(store: Store, tracks: Iterable[int], moments: Intervals) -> list[Activity]:
     """A sample stands for the time before it, and shows the stack at its end."""
-    if not len(moments):
+    if not len(moments) or not store.row_counts["samples"]:
         return []
     found = store.columns(
         f"SELECT frame * 4::BIGINT + state AS seen, start + dur AS taken, dur FROM samples "

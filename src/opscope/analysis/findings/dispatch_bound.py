@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.finding import Finding, Where
 from opscope.analysis.findings.run import Run
-from opscope.analysis.intervals import Times, union
+from opscope.analysis.intervals import Intervals, Times, union
 from opscope.analysis.selection import names_of_kind, one_of
 from opscope.kinds import Phase, SpanKind
 from opscope.units import format_share, format_time
@@ -36,9 +36,7 @@ def find(run: Run) -> Finding | None:
     # Tiny operators that load a batch are the input's problem.
     tiny = _are_tiny(run, found) & ~run.during(Phase.DATA).contains(found.start)
     in_backward = run.during(Phase.BACKWARD).contains(found.start)
-    in_optimizer = (run.during(Phase.OPTIMIZER) - run.during(Phase.FORWARD)).contains(
-        found.start
-    ) & ~in_backward
+    in_optimizer = _library_optimizer(run).contains(found.start)
     issued = tiny & ~in_backward & ~in_optimizer
 
     def per_step(chosen: NDArray[np.bool_]) -> int:
@@ -80,6 +78,14 @@ def find(run: Run) -> Finding | None:
     cause = f"{format_share(share)} of each step goes to calling tiny operators."
     figures = {"operators_per_step": per_step(flood)}
     return Finding("dispatch-bound", share, cause, evidence, advice, where, figures)
+
+
+def _library_optimizer(run: Run) -> Intervals:
+    """When it ran. An optimizer that the user wrote is judged as the rest of their code is."""
+    moments = run.during(Phase.OPTIMIZER) - run.during(Phase.FORWARD, Phase.BACKWARD)
+    seen = culprits.sampled(run.store, run.stepping_tracks, moments)
+    own = (activity for activity in seen if culprits.users_frames(run.store, activity.frames[-1:]))
+    return union() if 2 * culprits.total(own) > culprits.total(seen) else moments
 
 
 def _are_tiny(run: Run, found: _Operators) -> NDArray[np.bool_]:

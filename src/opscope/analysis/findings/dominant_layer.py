@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.finding import Finding
 from opscope.analysis.findings.run import Run
@@ -14,9 +16,8 @@ from opscope.kinds import LayerCall, SampleState
 from opscope.units import counted, format_share, format_time
 
 _DENSE = re.compile(r"(Lazy|NonDynamicallyQuantizable)?Linear$|Embedding(Bag)?$|Dense$|Gemm$|MatMul$")
-_STANDARD = re.compile(
-    _DENSE.pattern + r"|(Lazy)?Conv(Transpose)?(\d[dD])?$|(LSTM|GRU|RNN)(Cell)?$|MultiheadAttention$"
-)
+_CONVOLUTION = re.compile(r"(Lazy)?Conv(Transpose)?(\d[dD])?$")
+_SEQUENCE = re.compile(r"(LSTM|GRU|RNN)(Cell)?$|MultiheadAttention$")
 # Layers that are cheap by nature, and so no measure for another.
 _LIGHT = re.compile(
     r"LU\d?$|Norm|Pool|Drop|Flatten|Identity|Softmax|Loss$|Tanh|Sigmoid|Activation|swish|Relu", re.I
@@ -30,12 +31,16 @@ class _Layer(NamedTuple):
     time: float  # with its parts, in microseconds
     parts: list["_Layer"]
 
+    @property
+    def kind(self) -> str:
+        return str(self.row["type"] or "")
+
     def leaves(self) -> list["_Layer"]:
         return [leaf for part in self.parts for leaf in part.leaves()] if self.parts else [self]
 
 
 def find(run: Run) -> Finding | None:
-    rows = by_layer(run.store, run.selection).rows
+    rows = by_layer(run.store, run.selection, without_stalls=True).rows
     if not rows:
         return None
     key = "device_us" if run.device_busy and "device_us" in rows[0] else "total_us"
@@ -49,14 +54,15 @@ def find(run: Run) -> Finding | None:
     others = [leaf for part in siblings if not any(part is c for c in chain) for leaf in part.leaves()]
     rivals = [part for part in chain[-2].parts if part is not layer] if layer.parts else []
     rival = max(others + rivals, key=lambda other: other.time, default=None)
-    share = min(layer.time * 1000 / max(run.moments.total, 1), 1)
+    second, longest = np.sort(run.dur)[-2:]
+    share = min(layer.time * 1000 / max(int(run.dur.sum() - longest + second), 1), 1)
     if (
         rival is None
         or layer.time < thresholds.LAYER_LEAD * rival.time
         or share < thresholds.LAYER_STEP_SHARE
     ):
         return None
-    if not _is_out_of_place(run, layer, others, share, layer.time / model_time):
+    if not _is_out_of_place(run, layer, others, layer.time / model_time):
         return None
     return _describe(run, layer, rival, share, model_time, len(others))
 
@@ -87,24 +93,34 @@ def _descend(models: list[_Layer], model_time: float) -> list[_Layer]:
     return chain
 
 
-def _is_out_of_place(run: Run, layer: _Layer, others: list[_Layer], share: float, model_share: float) -> bool:
+def _is_out_of_place(run: Run, layer: _Layer, others: list[_Layer], model_share: float) -> bool:
     """Some layer is always the largest. In a small model, or where the data sets its size, that is normal."""
-    peers = [other for other in others if not _LIGHT.search(other.row["type"] or "")]
-    kind = layer.row["type"] or ""
+    peers = [other for other in others if not _LIGHT.search(other.kind)]
+    kind = layer.kind
+    is_standard = any(family.match(kind) for family in (_DENSE, _CONVOLUTION, _SEQUENCE))
     does_its_own_work = 2 * sum(part.time for part in layer.parts) < layer.time
-    if does_its_own_work and kind and not _STANDARD.match(kind):
+    if does_its_own_work and kind and not is_standard:
         return len(peers) >= 2  # an activation, a norm or the user's own code, slower than those with weights
     if layer.parts and len(layer.leaves()) > _MOST_OF_THE_LAYERS * (len(others) + len(layer.leaves())):
         return False
-    if len(peers) < thresholds.LAYER_PEERS - (model_share >= thresholds.SMALL_MODEL_SHARE):
+    if _CONVOLUTION.match(kind) and model_share >= thresholds.LONE_CONVOLUTION_SHARE:
+        return (
+            any(_CONVOLUTION.match(peer.kind) for peer in peers) or len(peers) >= thresholds.LAYER_PEERS - 1
+        )
+    is_most = model_share >= thresholds.SMALL_MODEL_SHARE
+    # A recurrent layer between an embedding and a head is the body of its model.
+    if len(peers) < thresholds.LAYER_PEERS - (is_most and not _SEQUENCE.match(kind)):
         return False
-    is_dense = any(_DENSE.match(leaf.row["type"] or "") for leaf in layer.leaves())
-    if is_dense and _is_at_an_edge(run, layer, peers):
-        return share >= thresholds.EDGE_LAYER_STEP_SHARE and len(peers) > thresholds.LAYER_PEERS
-    return True
+    if not any(_DENSE.match(leaf.kind) for leaf in layer.leaves()):
+        return True
+    is_first, is_last = _edges(run, layer, peers)
+    if is_first:
+        return is_most and len(peers) > thresholds.LAYER_PEERS
+    return not is_last or (is_most and len(peers) >= thresholds.LAYER_PEERS)
 
 
-def _is_at_an_edge(run: Run, layer: _Layer, peers: list[_Layer]) -> bool:
+def _edges(run: Run, layer: _Layer, peers: list[_Layer]) -> tuple[bool, bool]:
+    """Whether it may be the first of them to run, and the last."""
     first_calls: dict[tuple[str, str], int] = {}
     for number, start in run.store.rows(
         f"SELECT layer, min(start) FROM {selected(run.store, 'layer_calls', run.selection)} WHERE layer > 0 "
@@ -119,7 +135,7 @@ def _is_at_an_edge(run: Run, layer: _Layer, peers: list[_Layer]) -> bool:
         ]
 
     own, rest = moments(layer.leaves()), moments(peers)
-    return not own or not rest or min(own) < min(rest) or max(own) > max(rest)
+    return (min(own) < min(rest), max(own) > max(rest)) if own and rest else (True, True)
 
 
 def _describe(
@@ -155,6 +171,8 @@ def _describe(
             "Check its kernel size, channels and input resolution (`opscope run --shapes` shows them). Try a "
             "smaller kernel, a stride, or a depthwise convolution (groups) followed by a 1x1."
         )
+    elif "Embedding" in kind and row["backward_us"] > row["forward_us"]:
+        advice = "Its gradient is as large as its whole table. Pass sparse=True, or make the table smaller."
     elif _DENSE.match(kind):
         advice = (
             "Check its width (`opscope run --shapes` shows it). Narrow it, or factor it into two thin layers."

@@ -11,16 +11,19 @@ from opscope.analysis.findings.finding import Finding, Where
 from opscope.analysis.findings.plain_input import find_plain_input
 from opscope.analysis.findings.run import Run
 from opscope.analysis.intervals import Intervals, Times
-from opscope.analysis.selection import host_tracks, one_of, with_helpers
-from opscope.kinds import Origin, Phase, SampleState
+from opscope.analysis.selection import host_tracks, names_of_kind, one_of, with_helpers
+from opscope.kinds import Origin, Phase, SampleState, SpanKind
 from opscope.units import format_share
 
 _HANDS_OVER = re.compile(r"/(queues?|threading|selectors|connection|synchronize|pool|_base|popen_\w+)\.py$")
 _LOADER = "torch/utils/data/"
+_GATHERS = re.compile(
+    r"profiler::|aten::_?(select|slice|index|stack|cat|rand|normal|empty|zeros|to$|copy|clone|view|lift|item)"
+)
 _USERS_PART = 0.3  # with less of the time in the user's functions, a library's is named, such as a transform
 
 
-def find(run: Run) -> Finding | None:
+def find(run: Run, warnings: list[str]) -> Finding | None:
     # While the device still has work, waiting costs nothing.
     waiting = run.during(Phase.DATA) - run.during(Phase.GC, Phase.COMPILE) - run.device_busy
     by_loader = run.per_step(waiting)
@@ -36,7 +39,11 @@ def find(run: Run) -> Finding | None:
     if 2 * culprits.total(elsewhere) < (by_loader + by_hand).sum():
         elsewhere = []
     is_machinery = has_loader and handed_over and not elsewhere
-    if share < thresholds.ORDINARY_INPUT_SHARE and (is_machinery or _is_ordinary(run, own)):
+    if share < thresholds.ORDINARY_INPUT_SHARE and (is_machinery or _is_ordinary(run, own, waiting)):
+        warnings.append(
+            f"Over {thresholds.INPUT_SHARE:.0%} of each step goes to fetching batches, which is common with "
+            "a small model. Slicing whole batches out of tensors in memory would save most of it."
+        )
         return None
     detail, advice, where = (
         _explain_machinery(run, by_loader, own) if is_machinery else _explain(run, own, elsewhere, has_loader)
@@ -78,7 +85,7 @@ def _explain_machinery(run: Run, waits: Times, own: list[Activity]) -> tuple[str
     return "The workers are mostly idle: passing batches between processes takes the time.", advice, where
 
 
-def _is_ordinary(run: Run, activities: list[Activity]) -> bool:
+def _is_ordinary(run: Run, activities: list[Activity], waiting: Intervals) -> bool:
     """Indexing, stacking and drawing tensors in memory is what any loop does, and a small model is quick."""
     ordinary = (
         activity
@@ -86,7 +93,10 @@ def _is_ordinary(run: Run, activities: list[Activity]) -> bool:
         if activity.state == SampleState.OPERATOR
         or _LOADER in function_of(run.store, activity.frames[-1]).file
     )
-    return 3 * culprits.total(ordinary) > culprits.total(activities)
+    names = run.store.dimensions.names
+    computing = [n for n in names_of_kind(run.store, SpanKind.OPERATOR) if not _GATHERS.match(names[n].name)]
+    computed = run.spans(run.stepping_tracks, f"depth = 0 AND {one_of('name', computing)}") & waiting
+    return 3 * (culprits.total(ordinary) - computed.total) > culprits.total(activities)
 
 
 def _share_without_tracing(run: Run, lost: Times, waiting: Intervals) -> float:

@@ -13,11 +13,14 @@ from opscope.kinds import Origin, Phase, SampleState, SpanKind
 from opscope.tables.dimensions import Frame
 
 _WORDS = re.compile(r"[A-Z]?[a-z]+")
-_OF_INPUT = re.compile(
-    r"(mini)?batch|(data)?load|data|read|sampl|(pre)?fetch|augment|preproc|tokeni|collat|decode|getitem|next$"
+# These three are searched for in the words of a function's name. Only a verb marks input wherever it stands.
+_FETCHES = re.compile(
+    r"\b((data)?load|read|(pre)?fetch|augment|preproc|tokeni|collat|pars[ei]|getitem|next\b)"
+    r"|\b(get|make|build|create|draw|sample|generate|prepare|random)\b.*(batch|data)"
 )
+_OF_INPUT = re.compile(r"\b((mini)?batch|data|sampl|decode)")
 _OF_CHORES = re.compile(
-    r"log(s|ger|ging)?$|sav(e|ing)|checkpoint|eval|valid|metric|plot|report|write|print|loss"
+    r"\b(log(s|ger|ging)?\b|sav(e|ing)|checkpoint|eval|valid|metric|plot|report|write|print|loss)"
 )
 _LIBRARY_CHORES = re.compile(r"/torch/(optim|distributed|_dynamo|_inductor|nn/utils)/|/(logging|tqdm)/")
 _MODEL_LIKE = 0.25  # this much of the time inside operators, and a function may be part of the model
@@ -36,12 +39,13 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
     for activity in seen:
         own, precedes = _apart_from(activity.frames, model_call)
         functions = [function_of(run.store, frame) for frame in own]
-        names = [f.name.rpartition("<locals>.")[2] for f in functions if f.origin == Origin.USER]
-        words = [word.lower() for name in names[:1] for word in _WORDS.findall(name)]
-        is_chore = any(map(_OF_CHORES.match, words))
+        names = [_in_words(function.name) for function in functions if function.origin == Origin.USER]
+        # With no model's call to part from, any function on the stack may be the one that the loop calls.
+        name = next((name for name in names if model_call or _FETCHES.search(name)), "")
+        is_chore = _OF_CHORES.search(name)
         if any(_LIBRARY_CHORES.search(function.file) for function in functions):
             continue
-        if any(map(_OF_INPUT.match, words)) and (precedes or not is_chore):
+        if (_FETCHES.search(name) and (precedes or not is_chore)) or (precedes and _OF_INPUT.search(name)):
             named.append(activity)
         elif precedes and not is_chore:
             early.append(activity)
@@ -52,6 +56,10 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
         return lost * 0, []
     share = culprits.total(making) / culprits.total(seen)
     return (run.per_step(between) * share).astype(lost.dtype), making
+
+
+def _in_words(name: str) -> str:
+    return " ".join(_WORDS.findall(name.rpartition("<locals>.")[2])).lower()
 
 
 def _were_seen_enough(activities: Sequence[Activity]) -> bool:
@@ -81,7 +89,7 @@ def _apart_from(frames: Sequence[Frame], model_call: Sequence[Frame]) -> tuple[S
             return frames[depth:], True  # both are called from one line, as in `model(prepare(x))`
         if own.line != model.line:
             return frames[depth + 1 :], own.line < model.line
-    return (frames[len(model_call) :], False) if model_call else (frames[-1:], False)
+    return frames[len(model_call) :], False
 
 
 def _is_model_work(run: Run, early: list[Activity], seen: list[Activity], between: Intervals) -> bool:

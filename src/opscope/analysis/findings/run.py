@@ -51,7 +51,8 @@ class Run:
     def moments(self) -> Intervals:
         """Without the delays that opscope itself caused."""
         ours = [n for n, name in self.store.dimensions.names.items() if name.category == "opscope"]
-        return union(self.start, self.end) - self.spans(self.stepping_tracks, one_of("name", ours))
+        steps = union(self.start, self.end)
+        return steps - self.spans(self.stepping_tracks, one_of("name", ours)) if ours else steps
 
     @cached_property
     def dur(self) -> Times:

@@ -53,7 +53,9 @@ def find(runs: Sequence[Run]) -> Finding | None:
         return run.share(waiting if run.device_busy else np.minimum(waiting, run.part("communication")))
 
     slow = by_rank.pop(rank)
-    witnesses = list(by_rank.values())[:_MOST_WITNESSES]
+    # Ranks of another process group never meet it.
+    waiters = set(parts.rank[steady & (times.slowest == rank)].tolist())
+    witnesses = [run for other, run in by_rank.items() if other in waiters][:_MOST_WITNESSES]
     shares = [lost(run, times.slowest == rank) for run in witnesses]
     share = float(np.mean(shares))
     if share < max(thresholds.STRAGGLER_SHARE, thresholds.STRAGGLER_LEAD * lost(slow, steady)):

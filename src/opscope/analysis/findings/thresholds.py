@@ -6,7 +6,7 @@ LEAST_DEVICE_EVENTS = 100  # a device is judged from even one marked step, if it
 
 # input-bound
 INPUT_SHARE = 0.35
-ORDINARY_INPUT_SHARE = 0.5  # where it is only tensor operations and the DataLoader's own work
+ORDINARY_INPUT_SHARE = 0.45  # where it is only indexing, stacking and the DataLoader's own work
 LEAST_SAMPLES = 8  # before sampled stacks alone may blame a function
 TRACED_CALL_NS = 150  # what --python adds to a call, which is taken off the time of Python code
 
@@ -22,7 +22,7 @@ TINY_OPERATOR_NS = 40_000
 TINY_PART_NS = 5_000  # or this long for each operator inside it
 FLOOD_OPERATORS = 250  # a step, from the program's own code
 LOOP_CALLS = 30  # of one operator in one layer; a loop's backward pass counts towards the flood
-FLOOD_OPTIMIZER_OPERATORS = 3000  # a step, from an optimizer, which issues about ten for each parameter
+FLOOD_OPTIMIZER_OPERATORS = 1000  # a step, from an optimizer, which issues about ten for each parameter
 FLOOD_SHARE = 0.5
 
 # dominant-layer
@@ -31,7 +31,7 @@ LAYER_MODEL_SHARE = 0.5
 LAYER_LEAD = 4  # times the next slowest layer
 LAYER_PEERS = 4  # other layers with weights; with one fewer, SMALL_MODEL_SHARE applies
 SMALL_MODEL_SHARE = 0.75
-EDGE_LAYER_STEP_SHARE = 0.8  # for a first or last dense layer, whose size the data dictates
+LONE_CONVOLUTION_SHARE = 0.95  # of the model; one other convolution is then enough to compare it with
 
 # straggler
 STRAGGLER_SHARE = 0.2

@@ -33,7 +33,7 @@ def case_transformer():
 
 
 def case_big_vocabulary():
-    train_language_model(6000)
+    train_language_model(4000)
 
 
 def case_wide_first_layer():

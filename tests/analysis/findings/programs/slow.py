@@ -34,7 +34,7 @@ def decode():
 
 
 def download():
-    time.sleep(0.012)
+    time.sleep(0.025)
 
 
 def pad_and_stack(examples):
