@@ -1,4 +1,4 @@
-import { useEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef } from "preact/hooks";
 import { Blocks } from "./blocks/Blocks";
 import type { Page } from "./model";
 import { moved, OpenView, useOpenView } from "./navigation";
@@ -14,7 +14,7 @@ export function App({ page }: { page: Page }) {
     (tabs.current!.children[next] as HTMLElement).focus();
   };
 
-  useEffect(() => {
+  useLayoutEffect(() => {
     const shortcut = (event: KeyboardEvent) => {
       const typing = (event.target as Element).matches("input, select");
       if (typing || event.ctrlKey || event.metaKey || event.altKey) return;

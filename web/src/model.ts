@@ -1,7 +1,7 @@
 // What Python hands to the page: see report/html/blocks.py. Every figure is final; the page only draws.
 
 export type Unit =
-  "text" | "code" | "id" | "number" | "us" | "bytes" | "share" | "flops" | "flops_per_s" | "ratio";
+  "text" | "code" | "place" | "id" | "number" | "us" | "bytes" | "share" | "flops" | "flops_per_s" | "ratio";
 
 /** `color` names a CSS variable of theme.css, without its dashes. */
 export interface Part {

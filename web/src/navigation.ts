@@ -1,5 +1,5 @@
 import { createContext } from "preact";
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import type { View } from "./model";
 
 /** Opens the view that has this title. */
@@ -11,7 +11,7 @@ const anchor = (view: View) => `#${view.title.toLowerCase().replaceAll(" ", "-")
 export function useOpenView(views: View[]): [number, (index: number) => void] {
   const addressed = () => Math.max(0, views.map(anchor).indexOf(location.hash));
   const [index, setIndex] = useState(addressed);
-  useEffect(() => addEventListener("hashchange", () => setIndex(addressed())), []);
+  useLayoutEffect(() => addEventListener("hashchange", () => setIndex(addressed())), []);
   const open = (next: number) => {
     setIndex(next);
     scrollTo(0, 0);

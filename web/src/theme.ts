@@ -1,5 +1,5 @@
 import { createContext } from "preact";
-import { useEffect, useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 
 export type Theme = "light" | "dark";
 
@@ -11,7 +11,7 @@ const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 /** The system's theme, until the reader switches to the other. */
 export function useThemeSwitch(): [Theme, () => void] {
   const [dark, setDark] = useState(systemIsDark.matches);
-  useEffect(() => systemIsDark.addEventListener("change", (event) => setDark(event.matches)), []);
+  useLayoutEffect(() => systemIsDark.addEventListener("change", (event) => setDark(event.matches)), []);
   const theme = dark ? "dark" : "light";
   document.documentElement.dataset.theme = theme;
   return [theme, () => setDark(!dark)];

@@ -98,8 +98,11 @@ def stack_tree(store: Store, selection: Selection | None = None) -> StackNode:
         node = root
         node.total_us += sampled.dur / 1000
         for frame in sampled.stack.frames:
+            function = store.dimensions.functions[frame.function]
+            if function.file.endswith(_MODULE_CALLS) and function.name.endswith("_call_impl"):
+                continue  # two of these stand between every layer and the next
             if frame.function not in node.children:
-                node.children[frame.function] = StackNode(store.dimensions.functions[frame.function])
+                node.children[frame.function] = StackNode(function)
             node = node.children[frame.function]
             node.total_us += sampled.dur / 1000
         node.self_us += sampled.dur / 1000

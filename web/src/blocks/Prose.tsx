@@ -4,9 +4,13 @@ import type { Figure, Part, Verdict } from "../model";
 
 const SIGNS = { good: "✓", bad: "!", unknown: "?" };
 
-/** Text in which `backticks` mark a command or a name. */
+const CODE = /(`[^`]+`|(?<=\s)--[a-z]+\b|(?<=[\s(])\w+=(?:True|False|\d+)\b)/;
+
+/** Text in which `backticks` mark a command or a name. Flags and keyword arguments need none. */
 export function Text({ text }: { text: string }) {
-  return <>{text.split(/`([^`]+)`/).map((piece, i) => (i % 2 ? <code>{piece}</code> : piece))}</>;
+  return (
+    <>{text.split(CODE).map((piece, i) => (i % 2 ? <code>{piece.replace(/^`|`$/g, "")}</code> : piece))}</>
+  );
 }
 
 export function Notes({ notes, warning }: { notes: string[]; warning?: boolean }) {

@@ -8,7 +8,7 @@ import { matching, openAtFirst, type Sort, treeOf, valueOf, visibleRows } from "
 const PAGE = 100;
 const SHORT_TEXT = 24;
 
-const isText = (column: Column) => column.unit === "text" || column.unit === "code";
+const isText = (column: Column) => ["text", "code", "place"].includes(column.unit);
 const classOf = (column: Column) =>
   isText(column) ? "text" : column.parts ? "barred wide" : column.bar ? "barred" : "";
 
@@ -154,7 +154,7 @@ function TableCell({ cell, column, largest, cut }: CellProps) {
     const text = format(value ?? "", column.unit);
     return (
       <td class={`${column.unit} ${cut}`} title={text}>
-        {text}
+        {column.unit === "place" ? <bdi>{text}</bdi> : text}
       </td>
     );
   }

@@ -20,7 +20,7 @@ from opscope.units import format_location
 
 _FLAME_ROOM = 250_000
 _TABLE_ROOM = 50_000
-_WHERE = text("Where", lambda row: format_location(row["file"], row["line"]))
+_WHERE = text("Where", lambda row: format_location(row["file"], row["line"]), "place")
 _STATES = [
     ("python_us", "In Python", "data"),
     ("operator_us", "In operators", "forward"),
