@@ -33,6 +33,7 @@ SLOW = {
     "loop_before_the_model": ("dispatch-bound", "unroll"),
     "loop_over_a_cell": ("dispatch-bound", "recur"),
     "loop_in_place": ("dispatch-bound", "clip_each"),
+    "loop_that_opens_the_step": ("dispatch-bound", "decay_rows"),
     "wide_middle_layer": ("dominant-layer", "6"),
     "python_in_a_layer": ("dominant-layer", "block.1"),
     "large_first_kernel": ("dominant-layer", "0"),

@@ -59,8 +59,8 @@ def find(run: Run, work: DeviceWork) -> Finding | None:
         advice = "Pass fused=True or foreach=True to the optimizer, so that it launches a few large kernels."
     elif in_long_gaps > 0.5:
         advice = (
-            "Find what the host does in the long gaps (`opscope report`), and move it to workers. Avoid "
-            ".item(), .cpu() and printing of tensors in the loop, and copy with non_blocking=True."
+            "Find in the report's timeline what the host does in the long gaps, and move it to workers. "
+            "Avoid .item(), .cpu() and printing of tensors in the loop, and copy with non_blocking=True."
         )
     else:
         advice = "Launch fewer, larger kernels: raise the batch size, or use torch.compile or CUDA graphs."

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from opscope.analysis.findings import culprits, thresholds
+from opscope.analysis.findings import culprits, dispatch_bound, thresholds
 from opscope.analysis.findings.culprits import Activity, function_of
 from opscope.analysis.findings.gc_pause import pauses_recur
 from opscope.analysis.findings.run import Run
@@ -49,9 +49,10 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
             named.append(activity)
         elif precedes and not is_chore:
             early.append(activity)
-    # Code that is not named as input, and sets off long collections, is better known for those.
-    is_other_work = pauses_recur(run) or _is_model_work(run, early, seen, between)
-    making = named + ([] if is_other_work else early)
+    # Code that is not named as input is better known for the long collections or the flood that it sets off.
+    if early and (pauses_recur(run) or _is_model_work(run, early, seen, between) or dispatch_bound.find(run)):
+        early = []
+    making = named + early
     if not _were_seen_enough(making):
         return lost * 0, []
     share = culprits.total(making) / culprits.total(seen)
@@ -94,8 +95,6 @@ def _apart_from(frames: Sequence[Frame], model_call: Sequence[Frame]) -> tuple[S
 
 def _is_model_work(run: Run, early: list[Activity], seen: list[Activity], between: Intervals) -> bool:
     """Operators ahead of the first module may be the model's own, and then backward pays for them too."""
-    if not early:
-        return False
     is_operator = one_of("name", names_of_kind(run.store, SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR))
     operating = (run.spans(run.stepping_tracks, f"depth = 0 AND {is_operator}") & between).total
     spent = between.total * culprits.total(early) / culprits.total(seen)

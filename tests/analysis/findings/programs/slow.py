@@ -150,6 +150,19 @@ def case_loop_in_place():
         optimizer.step()
 
 
+def decay_rows(weight):
+    for row in weight:
+        row.mul_(0.99).add_(0.01)
+
+
+def case_loop_that_opens_the_step():
+    model, table, (inputs, labels) = small_mlp(), torch.ones(1500, 4), batch(8, 32)
+    optimizer = sgd(model)
+    for _ in range(12):
+        decay_rows(table)
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+
+
 def case_wide_middle_layer():
     fit(mlp(64, 64, 64, 1536, 1536, 64, 10), [batch(128, 64)] * 7)
 
@@ -180,11 +193,13 @@ def tidy_up():
 
 
 def case_collecting_every_step():
+    gc.unfreeze()
     model, (inputs, labels) = even_mlp(), batch(32, 256)
     optimizer = sgd(model)
     for _ in range(7):
         tidy_up()
         update(optimizer, functional.cross_entropy(model(inputs), labels))
+    gc.freeze()
 
 
 def case_too_many_threads():
