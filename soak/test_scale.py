@@ -47,10 +47,10 @@ def huge_trace(tmp_path, monkeypatch):
 def test_a_trace_of_two_gigabytes_is_summarised_in_one_and_a_step_cut_out(huge_trace, tmp_path):
     assert huge_trace.stat().st_size > 2 * 10**9
     peak = peak_bytes_of("stats", huge_trace, "--format", "json", output=tmp_path / "stats")
+    assert peak < 10**9
     assert sum(row["count"] for row in json.loads((tmp_path / "stats").read_text())["rows"]) == 16_516_500
-    peak_bytes_of(
+    peak = peak_bytes_of(
         "export", huge_trace, "--steps", "700:701", "-o", tmp_path / "step.json", output=tmp_path / "log"
     )
+    assert peak < 10**9
     assert sum(counts(tmp_path / "step.json").values()) == 1001
-    if peak >= 2**30:
-        pytest.xfail(f"{peak / 1e9:.2f} GB: importing one file takes memory for each of its events")

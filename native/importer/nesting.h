@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
+#include <map>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace opscope::importer {
@@ -21,15 +22,36 @@ struct Intervals {
   int64_t end(int32_t row) const { return start[row] + dur[row]; }
 };
 
+// A merge sort that touches only where two halves overlap. A thread's spans come nearly in order, so this
+// is about one pass over them, which matters when they lie in a file.
+template <class Before>
+void sort_nearly_ordered(int32_t* first, int32_t* last, const Before& before) {
+  constexpr int kFewRows = 16;
+  if (last - first <= kFewRows) return std::sort(first, last, before);
+  int32_t* middle = first + (last - first) / 2;
+  sort_nearly_ordered(first, middle, before);
+  sort_nearly_ordered(middle, last, before);
+  std::inplace_merge(std::upper_bound(first, middle, *middle, before), middle,
+                     std::lower_bound(middle, last, middle[-1], before), before);
+}
+
 inline void timeline_order(const Intervals& rows, const int8_t* level, bool inner_first, int32_t* order) {
-  std::iota(order, order + rows.count, 0);
-  std::stable_sort(order, order + rows.count, [&](int32_t a, int32_t b) {
-    if (rows.track[a] != rows.track[b]) return rows.track[a] < rows.track[b];
+  std::map<int32_t, int32_t> places;  // for each track: first its count, then where its next row goes
+  for (int32_t row = 0; row < rows.count; ++row) ++places[rows.track[row]];
+  int32_t taken = 0;
+  for (auto& [track, place] : places) taken += std::exchange(place, taken);
+  for (int32_t row = 0; row < rows.count; ++row) order[places[rows.track[row]]++] = row;
+
+  const auto before = [&](int32_t a, int32_t b) {
     if (rows.start[a] != rows.start[b]) return rows.start[a] < rows.start[b];
     if (rows.dur[a] != rows.dur[b]) return rows.dur[a] > rows.dur[b];
     if (level[a] != level[b]) return level[a] < level[b];
     return inner_first ? a > b : a < b;
-  });
+  };
+  int32_t first = 0;
+  for (const auto& [track, last] : places) {
+    sort_nearly_ordered(order + std::exchange(first, last), order + last, before);
+  }
 }
 
 inline void nest(const Intervals& rows, int32_t* parent, int64_t* own) {

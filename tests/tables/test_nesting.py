@@ -69,3 +69,9 @@ def test_ends_close_the_latest_begin_of_their_group():
 def test_columns_of_different_lengths_never_reach_native_code():
     with pytest.raises(ValueError, match="length"):
         nesting.nest(np.zeros(3), np.zeros(2), np.zeros(3))
+
+
+def test_many_rows_sort_as_numpy_sorts_them():
+    track, start, dur, level = np.random.default_rng(1).integers(0, [[4], [300], [5], [2]], (4, 5000))
+    expected = np.lexsort((level, -dur, start, track))
+    assert nesting.timeline_order(track, start, dur, level).tolist() == expected.tolist()
