@@ -17,20 +17,7 @@ with atheris.instrument_imports(include=["opscope"]):
     from opscope.capture.reader import process_folders, read_process
     from opscope.errors import OpscopeError
 
-PROGRAM = """
-import os, sys, opscope
-
-def work(size):
-    with opscope.span("inner"):
-        return [0] * size
-
-for step in range(5):
-    with opscope.span("outer"):
-        work(1000 * step)
-    opscope.step()
-if sys.argv[1] == "killed":
-    os._exit(0)
-"""
+FIXTURES = Path(__file__).resolve().parent.parent / "tests" / "capture" / "fixtures"
 VALUES = [
     None,
     True,
@@ -55,20 +42,21 @@ USED_BYTES = 4096  # of a ring, which is mostly empty
 Files = dict[Path, bytes]
 
 
-def record(scratch: Path, ending: str) -> tuple[Path, Files]:
-    capture, script = scratch / f"{ending}.opscope", scratch / "program.py"
-    script.write_text(PROGRAM)
-    command = [sys.executable, "-m", "opscope", "run", "--quiet", "--python", "-o", capture, script, ending]
-    subprocess.run(command, check=True)
-    (process,) = process_folders(capture)
-    (process / "notes.jsonl").write_text('{"note": "process"}')
-    return capture, {path: path.read_bytes() for path in sorted(capture.rglob("*")) if path.is_file()}
+def unpack_fixtures(scratch: Path) -> list[tuple[Path, Files]]:
+    """Unlike a fresh recording they are the same each time, so an input always does the same."""
+    for archive in FIXTURES.glob("*.tar.gz"):
+        (scratch / archive.name).mkdir()
+        subprocess.run(["tar", "-xzf", archive, "-C", scratch / archive.name], check=True)
+    return [
+        (capture, {path: path.read_bytes() for path in sorted(capture.rglob("*")) if path.is_file()})
+        for capture in sorted(scratch.glob("*/*.opscope"))
+    ]
 
 
-def injured(content: bytes, is_json: bool, choices: atheris.FuzzedDataProvider) -> bytes:
+def injured(path: Path, content: bytes, choices: atheris.FuzzedDataProvider) -> bytes:
     pick = choices.PickValueInList
-    if is_json and choices.ConsumeBool():
-        members = json.loads(content)
+    if ".json" in path.suffix and choices.ConsumeBool():
+        members = json.loads(content.splitlines()[0] if path.suffix == ".jsonl" else content)
         return json.dumps({**members, pick([*members, *KEYS]): pick(VALUES)}).encode()
     for _ in range(pick([1, 2, 4])):
         at = choices.ConsumeIntInRange(0, min(len(content), USED_BYTES))
@@ -83,7 +71,7 @@ def try_input(captures: list[tuple[Path, Files]], data: bytes) -> None:
     capture, files = choices.PickValueInList(captures)
     paths = dict.fromkeys(choices.PickValueInList(list(files)) for _ in range(2))
     for path in paths:
-        path.write_bytes(injured(files[path], ".json" in path.suffix, choices))
+        path.write_bytes(injured(path, files[path], choices))
     try:
         for folder in process_folders(capture):
             check_part(read_process(folder))
@@ -97,6 +85,6 @@ def try_input(captures: list[tuple[Path, Files]], data: bytes) -> None:
 if __name__ == "__main__":
     warnings.simplefilter("error", RuntimeWarning)
     with tempfile.TemporaryDirectory() as scratch:
-        captures = [record(Path(scratch), ending) for ending in ("closed", "killed")]
+        captures = unpack_fixtures(Path(scratch))
         atheris.Setup(sys.argv, lambda data: try_input(captures, data))
         atheris.Fuzz()

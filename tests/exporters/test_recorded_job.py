@@ -14,9 +14,11 @@ pytest.importorskip("torch")
 
 STEPS, DELAY_US = 6, 200_000
 SCRIPT = f"""
-import time, torch, torch.distributed as dist
+import os, time, torch, torch.distributed as dist
 
-def dawdle():
+def dawdle(step):
+    while not os.path.exists(f"ready{{step}}"):  # however late the other rank is, this one is later
+        time.sleep(0.01)
     time.sleep({DELAY_US / 1e6})
 
 dist.init_process_group("gloo")
@@ -26,7 +28,9 @@ dist.barrier()
 for step in range({STEPS}):
     loss = model(torch.ones(4, 8)).sum()
     if dist.get_rank() == 1:
-        dawdle()
+        dawdle(step)
+    else:
+        open(f"ready{{step}}", "w").close()
     loss.backward()
     optimizer.step()
 dist.barrier()
