@@ -25,9 +25,8 @@ _SCOPES = {MarkScope.GLOBAL: "g", MarkScope.PROCESS: "p"}
 _EVENT_SIZE = 64 * 1024  # about how much text a metadata event gathers
 
 
-def write_chrome(extract: Extract, file: BinaryIO, origin: int | None = None) -> None:
-    """Write a whole trace. `ts` counts from `origin`, by default the first event."""
-    origin = extract.origin() if origin is None else origin
+def write_chrome(extract: Extract, file: BinaryIO) -> None:
+    origin = extract.origin()
     file.write(
         f'{{"opscopeExport":{VERSION},"displayTimeUnit":"ns","baseTimeNanoseconds":{origin},'
         '"traceEvents":[\n'.encode()
