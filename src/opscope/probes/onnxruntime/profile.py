@@ -29,12 +29,11 @@ def hand_over(
     start = found.spans["start"] + began + replay.wall_clock_offset()
     is_node = found.labelled(lambda category, name: category == "Node" and name.endswith(NODE_SUFFIX))[label]
     is_run = found.labelled(lambda *both: both == _RUN)[label]
-    _state_shortfall(found, model, runs, int(is_run.sum()) - skipped_runs)
+    _state_shortfall(found, model, runs, max(int(is_run.sum()) - skipped_runs, 0))
 
     wanted = (is_node | is_run) & replay.within(windows, start)
-    for last in np.flatnonzero(is_run)[:skipped_runs]:  # a run is written after its nodes
-        wanted[: last + 1] = False
-    rows = np.flatnonzero(wanted)
+    runs_before = np.cumsum(is_run) - is_run  # a run is written after its nodes
+    rows = np.flatnonzero(wanted & (runs_before >= skipped_runs))
     label, args, start, dur, is_node = label[rows], args[rows], start[rows], dur[rows], is_node[rows]
     tracks = np.array([events.define_track(int(tid)) if tid.isdigit() else 0 for _, tid in found.threads])
     track = tracks[thread[rows]]
