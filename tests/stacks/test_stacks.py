@@ -90,8 +90,8 @@ def test_a_plain_numpy_script(run_both_ways):
 
 def test_a_threaded_onnx_runtime_server(run_both_ways):
     trace = run_both_ways("onnx_server.py")
-    assert len(trace.stats("step")) == 120
-    assert [layers(trace)[name]["count"] for name in ("first", "second", "third")] == [120] * 3
+    assert len(trace.stats("step")) == 121
+    assert [layers(trace)[name]["count"] for name in ("first", "second", "third")] == [121] * 3
     assert_no_false_alarm(trace)
 
 

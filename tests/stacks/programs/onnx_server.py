@@ -25,6 +25,7 @@ options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = 1
 session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 requests = random.random((120, 64, 512), np.float32)
+session.run(None, {"x": requests[0]})  # warm-up
 
 with ThreadPoolExecutor(2) as pool:
     print(list(pool.map(lambda request: float(session.run(None, {"x": request})[0].sum()), requests)))
