@@ -91,10 +91,10 @@ def read_samples(store: Store, selection: Selection | None = None) -> Samples:
     return samples
 
 
-def stack_tree(store: Store, selection: Selection | None = None) -> StackNode:
+def stack_tree(store: Store) -> StackNode:
     """The stacks of all threads merged, as a flame graph draws them."""
     root = StackNode(None)
-    for sampled in read_samples(store, selection).kept:
+    for sampled in read_samples(store).kept:
         node = root
         node.total_us += sampled.dur / 1000
         for frame in sampled.stack.frames:

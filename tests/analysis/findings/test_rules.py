@@ -125,6 +125,17 @@ def test_plain_code_is_input_by_its_place_in_the_loop_or_by_its_name(stack, is_i
     assert kinds(run) == ["input-bound"] * is_input
 
 
+def test_one_slow_batch_does_not_make_the_loops_other_code_input():
+    run = loop()
+    run.phase(Phase.STEP, 12_000, 112_000, "step", 12)
+    run.sample("main:4 load:20", 12_000, 100_000, SampleState.WAITING)
+    for start in starts():
+        run.phase(Phase.FORWARD, start, start + 400)
+        run.sample("main:5 lib.call:1", start, 400, SampleState.OPERATOR)
+        run.sample("main:6", start + 400, 600)
+    assert kinds(run) == []
+
+
 def test_a_program_without_modules_has_its_input_found_by_name():
     run = loop()
     for start in starts():
@@ -151,6 +162,8 @@ def test_a_flood_needs_many_operators_that_are_tiny_and_take_the_step():
     assert kinds(flood(240, 35, gap=35)) == []
     assert kinds(flood(400, 45)) == []
     assert kinds(flood(900, 10)) == []
+    assert kinds(flood(600, 10, gap=10, names=100)) == []
+    assert kinds(flood(800, 10, gap=10, names=100)) == ["dispatch-bound"]
 
 
 @pytest.mark.parametrize(("stack", "found"), [("main:2 lib.step:9", False), ("main:2 step:9", True)])
@@ -195,6 +208,8 @@ def dense(*times):
         ([("a", "Conv2d", 90), ("b", "Conv2d", 890), *dense(10)], None),
         ([*dense(90, 90), ("norm", "LayerNorm", 600)], "norm"),
         ([("a.up", "Linear", 360), ("a.down", "Linear", 360), *dense(30, 30, 30, 30)], None),
+        ([*((f"stage.{n}", "Conv2d", 150) for n in range(4)), *dense(100, *[30] * 9)], None),
+        ([*((f"stage.{n}", "Conv2d", 210) for n in range(4)), *dense(*[12] * 10)], "stage"),
         ([("in", "Linear", 30), ("a.up", "Linear", 360), ("a.down", "Linear", 360), *dense(30, 30, 30)], "a"),
         (
             [("in", "Linear", 30), ("a.up", "Linear", 690), ("a.down", "Linear", 30), *dense(30, 30, 30)],

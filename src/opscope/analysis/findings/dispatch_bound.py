@@ -54,7 +54,7 @@ def find(run: Run) -> Finding | None:
     # The Python between two tiny operators is part of their cost, and a longer pause is something else.
     cost = found.dur + np.minimum(found.lead, thresholds.TINY_OPERATOR_NS)
     share = float(cost[flood].sum() / max((found.dur + found.lead).sum(), 1))
-    if share < thresholds.FLOOD_SHARE:
+    if share < (thresholds.FLOOD_SHARE if is_loop or by_optimizer else thresholds.DEEP_MODEL_FLOOD_SHARE):
         return None
     blamed = flood & ~in_backward
     where, caller = _issuer(run, found, blamed)

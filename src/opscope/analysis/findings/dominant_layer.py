@@ -56,11 +56,9 @@ def find(run: Run) -> Finding | None:
     rival = max(others + rivals, key=lambda other: other.time, default=None)
     second, longest = np.sort(run.dur)[-2:]
     share = min(layer.time * 1000 / max(int(run.dur.sum() - longest + second), 1), 1)
-    if (
-        rival is None
-        or layer.time < thresholds.LAYER_LEAD * rival.time
-        or share < thresholds.LAYER_STEP_SHARE
-    ):
+    is_stage = len(_weighty(layer.leaves())) >= thresholds.LAYER_PEERS
+    lead = thresholds.STAGE_LEAD if is_stage else thresholds.LAYER_LEAD
+    if rival is None or layer.time < lead * rival.time or share < thresholds.LAYER_STEP_SHARE:
         return None
     if not _is_out_of_place(run, layer, others, layer.time / model_time):
         return None
@@ -93,9 +91,13 @@ def _descend(models: list[_Layer], model_time: float) -> list[_Layer]:
     return chain
 
 
+def _weighty(layers: list[_Layer]) -> list[_Layer]:
+    return [layer for layer in layers if not _LIGHT.search(layer.kind)]
+
+
 def _is_out_of_place(run: Run, layer: _Layer, others: list[_Layer], model_share: float) -> bool:
     """Some layer is always the largest. In a small model, or where the data sets its size, that is normal."""
-    peers = [other for other in others if not _LIGHT.search(other.kind)]
+    peers = _weighty(others)
     kind = layer.kind
     is_standard = any(family.match(kind) for family in (_DENSE, _CONVOLUTION, _SEQUENCE))
     does_its_own_work = 2 * sum(part.time for part in layer.parts) < layer.time

@@ -7,7 +7,7 @@ from opscope.analysis.findings import culprits, dispatch_bound, thresholds
 from opscope.analysis.findings.culprits import Activity, function_of
 from opscope.analysis.findings.gc_pause import pauses_recur
 from opscope.analysis.findings.run import Run
-from opscope.analysis.intervals import Intervals, Times
+from opscope.analysis.intervals import Intervals, Times, union
 from opscope.analysis.selection import names_of_kind, one_of
 from opscope.kinds import Origin, Phase, SampleState, SpanKind
 from opscope.tables.dimensions import Frame
@@ -33,7 +33,10 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
     lost = run.per_step(between) - run.part("communication").clip(max=run.per_step(between))
     if not run.store.row_counts["samples"] or run.share(lost) < thresholds.INPUT_SHARE / 4:
         return lost * 0, []
-    seen = culprits.sampled(run.store, run.stepping_tracks, between)
+    # What happens once is no finding, so it must not stand for the other steps either.
+    worst = [lost.argmax()]
+    recurring = between - union(run.start[worst], run.end[worst])
+    seen = culprits.sampled(run.store, run.stepping_tracks, recurring)
     model_call = _model_call(run)
     named, early = [], []
     for activity in seen:
@@ -50,7 +53,9 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
         elif precedes and not is_chore:
             early.append(activity)
     # Code that is not named as input is better known for the long collections or the flood that it sets off.
-    if early and (pauses_recur(run) or _is_model_work(run, early, seen, between) or dispatch_bound.find(run)):
+    if early and (
+        pauses_recur(run) or _is_model_work(run, early, seen, recurring) or dispatch_bound.find(run)
+    ):
         early = []
     making = named + early
     if not _were_seen_enough(making):

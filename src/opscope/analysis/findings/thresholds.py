@@ -19,16 +19,18 @@ KEPT_PACE = 0.7  # late growth against early growth; a cache that fills slows do
 
 # dispatch-bound
 TINY_OPERATOR_NS = 40_000
-TINY_PART_NS = 5_000  # or this long for each operator inside it
+TINY_PART_NS = 8_000  # or this long for each operator inside it
 FLOOD_OPERATORS = 250  # a step, from the program's own code
 LOOP_CALLS = 30  # of one operator in one layer; a loop's backward pass counts towards the flood
 FLOOD_OPTIMIZER_OPERATORS = 1000  # a step, from an optimizer, which issues about ten for each parameter
 FLOOD_SHARE = 0.5
+DEEP_MODEL_FLOOD_SHARE = 0.75  # with no loop to take out, where the operators are those of many layers
 
 # dominant-layer
 LAYER_STEP_SHARE = 0.3
 LAYER_MODEL_SHARE = 0.5
 LAYER_LEAD = 4  # times the next slowest layer
+STAGE_LEAD = 8  # the same for a stage, which by design has four times the weights of the one before
 LAYER_PEERS = 4  # other layers with weights; with one fewer, SMALL_MODEL_SHARE applies
 SMALL_MODEL_SHARE = 0.75
 LONE_CONVOLUTION_SHARE = 0.95  # of the model; one other convolution is then enough to compare it with

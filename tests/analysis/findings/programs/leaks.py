@@ -107,7 +107,7 @@ def case_inside_a_layer():
 
 def case_now_and_then():
     model, snapshots = even_mlp(), []
-    for step, _ in enumerate(steps(model, 32)):
+    for step, _ in enumerate(steps(model, 52)):
         if step % 5 == 0:
             state = {name: value.clone() for name, value in model.state_dict().items()}
             snapshots.append(state)  # keeps: now_and_then
