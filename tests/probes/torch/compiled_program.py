@@ -120,6 +120,10 @@ with opscope.profile("two models"):
     losses = [loss_of(first, X), loss_of(second, X), loss_of(second, X)]
     losses[0].backward()
 
+with opscope.profile("eager first"):
+    model = Block()
+    model(X), torch.compile(model, backend="eager")(X)
+
 with opscope.profile("own backend"):
     train(torch.compile(Net(), backend=lambda graph, _inputs: graph))
 

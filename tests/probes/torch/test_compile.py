@@ -126,6 +126,12 @@ def test_models_passed_to_one_function_keep_their_own_layers(run):
     ]
 
 
+def test_a_model_is_the_same_one_before_and_after_it_is_compiled(run):
+    assert {(row["model"], row["count"]) for row in run.load("eager first").stats(by="layer")} == {
+        ("Block", 2)
+    }
+
+
 def test_a_recompile_is_noted_with_its_place_and_reason(run):
     note = next(note for note in run.notes("recompiled", "recompile") if note["function"] == "serve")
     assert note["file"] == str(PROGRAM)

@@ -123,15 +123,6 @@ def test_a_model_at_work_keeps_its_names_when_something_wraps_it(tmp_path):
     assert layers_of_operator(tmp_path, "aten::relu_") == {"act": 8}
 
 
-def test_a_model_is_the_same_one_before_and_after_it_is_compiled(tmp_path):
-    model = Block()
-    with opscope.profile(tmp_path):
-        model(torch.ones(4))
-        torch.compile(model, backend="eager")(torch.ones(4))
-    assert {row["model"] for row in opscope.load(tmp_path).stats("layer")} == {"Block"}
-    assert rows(tmp_path, "layer")[""]["count"] == 2
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "convert",
