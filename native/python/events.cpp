@@ -22,13 +22,6 @@ PyObject* define(PyObject*, PyObject* arguments) {
       {Defined(kind), {numbers[0], numbers[1], numbers[2]}, {texts[0], texts[1], texts[2]}}));
 }
 
-PyObject* definition(PyObject*, PyObject* arguments) {
-  Id id;
-  if (!PyArg_ParseTuple(arguments, "I", &id)) return nullptr;
-  const std::string bytes = recorder::encoded_definition(id);
-  return PyBytes_FromStringAndSize(bytes.data(), bytes.size());
-}
-
 PyObject* emit(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   int64_t values[4 + kFields] = {};
   if (count < 4 || count > 4 + kFields) return PyErr_Format(PyExc_TypeError, "emit takes 4 to 10 integers");
@@ -53,7 +46,6 @@ PyObject* current_layer(PyObject*, PyObject*) { return PyLong_FromUnsignedLong(t
 PyMethodDef kEventMethods[] = {
     {"now", now, METH_NOARGS, nullptr},
     {"define", define, METH_VARARGS, nullptr},
-    {"definition", definition, METH_VARARGS, nullptr},
     {"emit", as_method(emit), METH_FASTCALL, nullptr},
     {"current_track", current_track, METH_NOARGS, nullptr},
     {"current_layer", current_layer, METH_NOARGS, nullptr},
