@@ -92,6 +92,24 @@ def test_an_operator_that_raises_is_counted_and_ends(tmp_path):
     assert opscope.load(tmp_path).store.rows("SELECT max(depth) FROM spans") == [(0,)]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_script_function_that_ends_on_another_thread_is_counted(tmp_path):
+    unit = torch.jit.CompilationUnit(
+        """
+        def square(x: Tensor):
+            return x @ x
+        def forking(x: Tensor):
+            return torch.jit.wait(torch.jit.fork(square, x))
+    """.replace("\n        ", "\n")
+    )
+    with opscope.profile(tmp_path):
+        for _ in range(20):
+            unit.forking(torch.ones(200, 200))
+    assert counts(tmp_path)["aten::mm"] == 20
+    assert counts(tmp_path)["forking"] >= 15  # the last ones may end after their result is out
+    assert opscope.load(tmp_path).stats().complete
+
+
 def test_workers_of_both_kinds_are_recorded_and_a_kill_loses_nothing(tmp_path):
     source = """
         import os, time, torch

@@ -116,12 +116,18 @@ struct Range : at::ObserverContext {
   OpscopeRange state;
 };
 
+// A TorchScript function that waits for a fork goes on in whichever thread is free.
+bool may_end_elsewhere(const at::RecordFunction& call) {
+  return call.scope() == at::RecordScope::USER_SCOPE ||
+         call.scope() == at::RecordScope::TORCHSCRIPT_FUNCTION || call.isAsync();
+}
+
 template <bool WithShapes>
 std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
   const uint32_t detail = WithShapes ? describe_inputs(call) : 0;
   if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
     g_api.begin_backward_node(&call, call.name(), detail, call.forwardThreadId(), call.seqNr());
-  } else if (call.scope() == at::RecordScope::USER_SCOPE || call.isAsync()) {
+  } else if (may_end_elsewhere(call)) {
     auto range = std::make_unique<Range>();
     g_api.begin_range(&range->state, call.name(), detail, call.isAsync());
     return range;
