@@ -52,6 +52,8 @@ bool takes_over(Rank rank, int64_t count) {
   if (rank != g_steps.rank) return rank > g_steps.rank;
   // Of two optimizers or models that take turns, the later one ends the step.
   if (count == 1 && g_steps.done == 1) return true;
+  // A model that is called now and then, such as a metric, yields to the one of the loop.
+  if (rank == kModelRank && count > g_steps.done + 1) return true;
   return ++g_steps.silence > kSilentSteps && count > g_steps.done;
 }
 

@@ -127,6 +127,22 @@ def test_inference_steps_are_calls_of_the_main_model_and_workers_take_none():
     assert [parts(row) for row in steps_of(run, worker)] == [[70, 30, 0, 0, 0, 0]] * 3
 
 
+def test_an_optimizer_inside_a_compiled_function_is_not_forward():
+    run = Recording()
+    run.phase(Phase.FORWARD, 0, 100, "train_step", 0)
+    run.phase(Phase.OPTIMIZER, 70, 100, "SGD", 0)
+    assert [parts(row) for row in steps_of(run)] == [[0, 70, 0, 30, 0, 0]]
+
+
+def test_compiling_does_not_make_a_function_the_main_model():
+    run = Recording()
+    run.phase(Phase.FORWARD, 0, 1000, "init", 0)
+    run.phase(Phase.COMPILE, 5, 995, "XLA", 0)
+    for number in range(3):
+        run.phase(Phase.FORWARD, 1000 + number * 100, 1100 + number * 100, "update", number)
+    assert len(steps_of(run)) == 3
+
+
 @pytest.mark.parametrize("threads", [2, 4])
 def test_a_servers_idle_time_is_in_no_step(threads):
     run = Recording()

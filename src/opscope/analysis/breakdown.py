@@ -134,20 +134,21 @@ def _claims(phases: Phases, tracks: list[int], alone: bool) -> list[tuple[str, I
     """The moments of each phase. Where phases nest, the one listed first has the time.
 
     So a module called to prepare a batch is data, a forward pass repeated for checkpointing is backward,
-    and a forward pass in an optimizer's closure is forward.
+    a forward pass in an optimizer's closure is forward, and an optimizer in a compiled function is not.
     """
     here = np.isin(phases.track, tracks)
 
     def cover(phase: Phase, threads: Any = here) -> Intervals:
         return phases.cover(threads & (phases.phase == phase))
 
-    backward = cover(Phase.BACKWARD)
+    forward, backward = cover(Phase.FORWARD), cover(Phase.BACKWARD)
     claims = [
         ("compile", cover(Phase.COMPILE)),
         ("data", cover(Phase.DATA)),
         ("optimizer", cover(Phase.OPTIMIZER, here & backward.contains(phases.start - 1))),
         ("backward", backward),
-        ("forward", cover(Phase.FORWARD)),
+        ("optimizer", cover(Phase.OPTIMIZER, here & forward.contains(phases.start - 1))),
+        ("forward", forward),
         ("optimizer", cover(Phase.OPTIMIZER)),
     ]
     if alone:

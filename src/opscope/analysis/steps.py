@@ -153,8 +153,9 @@ def _joined_midway(store: Store, process: int, track: Times, end: Times, number:
     """The steps that were under way when another thread resumed recording, as it does for `opscope ctl`."""
     partial = np.zeros(len(end), np.bool_)
     for moment, thread in _switches_of(store, process).T:
-        later = np.flatnonzero(end > moment)[:1]
-        partial[later] = (track[later] != thread) & (number[later] > 0)
+        later = np.flatnonzero(end > moment)
+        if len(later) and number[later].min() > 0:  # a server's first calls may end out of order
+            partial[later[0]] = track[later[0]] != thread
     return partial
 
 
@@ -208,7 +209,10 @@ def _model_calls(store: Store, phases: Phases) -> _Rows:
         calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))
     if not calls.any():
         return np.flatnonzero(calls)
-    time_by_name = np.bincount(phases.name[calls], (phases.end - phases.start)[calls] + 1)
+    # Without compiling, or a jitted initialiser that is called once could outweigh the loop.
+    start, end = phases.start[calls], phases.end[calls]
+    running = end - start - phases.cover(phases.phase == Phase.COMPILE).within(start, end)
+    time_by_name = np.bincount(phases.name[calls], running + 1)
     return np.flatnonzero(calls & (phases.name == time_by_name.argmax()))
 
 

@@ -107,6 +107,13 @@ with opscope.profile("other-calls.opscope"):
     ahead([x, x], x), mapped(x[None])
     jax.grad(lambda x: jax.nn.log_softmax(x).sum())(x)
 
+metric = jax.jit(lambda weights: weights[0].mean())
+with opscope.profile("with-metric.opscope", steps="10:20"):
+    for batch in range(30):
+        weights = train(1)
+        if batch % 10 == 0:
+            metric(weights)
+
 assert type(step).__flags__ & 1 << 11, "calls are fast again"
 assert isinstance(jax._src.lib._profiler.ProfilerSession, type)
 assert not jax._src.monitoring.get_scalar_listeners()
@@ -212,6 +219,10 @@ def test_pmap_and_compiled_functions_are_models_and_eager_gradients_are_not(fold
         "loss",
         "pmap",
     }
+
+
+def test_a_function_that_is_called_now_and_then_does_not_pace_a_window(folder):
+    assert rows(folder / "with-metric.opscope", "layer")["encoder.dense"]["count"] == 10
 
 
 def test_profile_symbolic_and_profile_imperative_select(folder):

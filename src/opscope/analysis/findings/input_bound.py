@@ -25,7 +25,7 @@ _USERS_PART = 0.3  # with less of the time in the user's functions, a library's 
 
 def find(run: Run, warnings: list[str]) -> Finding | None:
     # While the device still has work, waiting costs nothing.
-    waiting = run.during(Phase.DATA) - run.during(Phase.GC, Phase.COMPILE) - run.device_busy
+    waiting = run.during(Phase.DATA) - run.during(Phase.GC, Phase.COMPILE) - run.device_busy - run.engine_busy
     by_loader = run.per_step(waiting)
     by_hand, making = find_plain_input(run)
     share = _share_without_tracing(run, by_loader + by_hand, waiting)

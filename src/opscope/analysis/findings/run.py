@@ -81,7 +81,10 @@ class Run:
     def engine_busy(self) -> Intervals:
         """When graphs ran on other threads, as JAX's do after the call that starts them has returned."""
         others = [track for track in self.threads if track not in self.stepping_tracks]
-        return self.spans(others, one_of("name", names_of_kind(self.store, SpanKind.GRAPH_OPERATOR)))
+        tracks = self.store.dimensions.tracks
+        queues = [track for track in others if tracks[track].label.startswith("MXNet thread")]
+        in_graph = one_of("name", names_of_kind(self.store, SpanKind.GRAPH_OPERATOR))
+        return self.spans(others, f"({in_graph} OR {one_of('track', queues)})")
 
     def during(self, *phases: Phase) -> Intervals:
         """Another thread's data or forward phase is not this loop's, but its backward and its pauses are."""
