@@ -5,7 +5,7 @@ from opscope.probes.base import Probe
 from opscope.probes.guard import report_failure
 
 _LONGEST_GAP = 512  # steps
-_STEPS_PER_GAP = 4  # the gap is this fraction of the steps so far
+_STEPS_PER_GAP = 8  # the gap is this fraction of the steps so far
 
 
 class CheckupProbe(Probe):

@@ -29,6 +29,7 @@ _CLOSED = (
     float,
 )
 _CAPACITIES = ("capacity", "maxlen", "maxsize", "max_size", "max_items", "max_entries", "buffer_size")
+_DOTTED = ("_modules", "_buffers", "_parameters")
 _LRU_CACHE = type(functools.lru_cache(len))
 
 
@@ -99,7 +100,7 @@ def walk(roots: Iterator[Variable], leaf: type, budget: int) -> list[Reached]:
         if issubclass(type(value), leaf):
             found.append(reached)
         elif budget > 0 and reached.depth < _LIBRARY_DEPTH:
-            parts = [part for part in _parts(value) if gc.is_tracked(part) and id(part) not in seen]
+            parts = [part for part in _parts(value) if _may_hold(part) and id(part) not in seen]
             budget -= len(parts) + 1
             waiting.extend(Reached(part, reached, reached.variable, reached.depth + 1) for part in parts)
     return found
@@ -132,17 +133,17 @@ def spell(path: Sequence[Reached]) -> tuple[str, str]:
             cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
             text = name = next(free for free, cell in cells if cell is part)
             continue
-        of_submodules, label = label == "_modules", _key_of(attributes(owner), part)
+        is_dotted, label = label in _DOTTED, _key_of(attributes(owner), part)
         if label is None and issubclass(type(owner), dict):
             key = _key_of(owner, part)
-            # An instance's `__dict__` and a module's `_modules` are both read with a dot.
-            if of_submodules or (at > 1 and _key_of(attributes(path[at - 2].value), part) is not None):
+            # An instance's `__dict__` and a module's own tables are both read with a dot.
+            if is_dotted or (at > 1 and _key_of(attributes(path[at - 2].value), part) is not None):
                 label = key
             else:
                 text += "[...]" if key is None else f"[{key!r}]"
         elif label is None and issubclass(type(owner), list | tuple | deque):
             text += "[...]"
-        if label and label != "_modules":
+        if label and label not in _DOTTED:
             text, name = (f"{text}[{label}]" if label.isdecimal() else f"{text}.{label}"), label
     return text, name
 
@@ -167,8 +168,20 @@ def limit_of(path: Sequence[Reached]) -> int | None:
     return None
 
 
+def _is_array(value: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return type(numpy) is types.ModuleType and type(value) is vars(numpy).get("ndarray")
+
+
+def _may_hold(value: object) -> bool:
+    """The collector does not track arrays, nor a dict or tuple of them, yet `numpy()` keeps its tensor."""
+    return gc.is_tracked(value) or type(value) is dict or type(value) is tuple or _is_array(value)
+
+
 def _parts(value: Any) -> list[object]:
     kind = type(value)
+    if _is_array(value):
+        return [value.base]
     if issubclass(kind, _CLOSED):
         return []
     if kind is types.FunctionType:

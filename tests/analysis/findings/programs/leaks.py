@@ -140,3 +140,9 @@ def case_joined():
     bank = Bank()
     for inputs in steps(even_mlp()):
         bank.add(inputs)
+
+
+def case_as_arrays():
+    model, predictions = even_mlp(), []
+    for inputs in steps(model):
+        predictions.append({"hidden": model[0](inputs).detach().numpy()})  # keeps: as_arrays
