@@ -3,8 +3,10 @@
 import dataclasses
 import io
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import opscope
@@ -75,23 +77,26 @@ class ClusterReader:
             )
 
     def _result(self, future: Any) -> bytes | None:
-        from distributed import TimeoutError as StillRunning
-
-        last_worker_seen, patience = time.monotonic(), _POLL_SECONDS
-        while True:
-            try:
-                packed: bytes | None = future.result(timeout=patience)
-                return packed
-            except StillRunning:
-                if future.done():  # the timeout also ends the transfer of a result, which then starts over
-                    patience *= 4
-                if self._client.nthreads():
-                    last_worker_seen = time.monotonic()
+        # Dask's own timeout would cancel a transfer under way, and can leave the client unable to fetch.
+        outcome: Future[bytes | None] = Future()
+        threading.Thread(target=_fetch, args=(future, outcome), daemon=True).start()
+        last_worker_seen = time.monotonic()
+        while not wait([outcome], _POLL_SECONDS).done:
+            if self._client.nthreads():
+                last_worker_seen = time.monotonic()
             if time.monotonic() - last_worker_seen > WORKERLESS_SECONDS:
                 raise OpscopeError(
                     f"the Dask scheduler at {self._address} has had no worker for {WORKERLESS_SECONDS} s. "
                     f"Start some with `dask worker {self._address}`."
                 )
+        return outcome.result()
+
+
+def _fetch(future: Any, outcome: Future[bytes | None]) -> None:
+    try:
+        outcome.set_result(future.result())
+    except BaseException as error:
+        outcome.set_exception(error)
 
 
 def read_packed(found: Input, size: int, version: str) -> bytes | None:
