@@ -18,6 +18,15 @@ extern std::atomic<uint32_t> g_generation;  // changes when rings must move to a
 
 inline bool wanted(uint16_t features) { return g_features.load(std::memory_order_relaxed) & features; }
 
+inline void prefetch_to_write(const Event& event) {
+#if defined(__x86_64__)
+  // The builtin asks only for a copy to read, unless the build targets one kind of CPU.
+  asm("prefetchw %0" : : "m"(event));
+#else
+  __builtin_prefetch(&event, 1);
+#endif
+}
+
 // Self time without a stack: an interval's nested time is the self time of all that ended inside it.
 class Nesting {
  public:
@@ -87,7 +96,7 @@ struct ThreadLog {
     }
     ring->events[written % Ring::kCapacity] = {table, 0, feature, on_track, start, {f0, f1, f2, f3, f4, f5}};
     // The drain read this line last time round; asking for it early hides the trip between cores.
-    __builtin_prefetch(&ring->events[(written + 2) % Ring::kCapacity], 1);
+    prefetch_to_write(ring->events[(written + 2) % Ring::kCapacity]);
     ring->written.store(++written, std::memory_order_release);
   }
 

@@ -1,17 +1,19 @@
 """A probe that looks at the program between two of its steps, often at first and then ever more rarely."""
 
 from opscope import _native
+from opscope.capture.format import Feature
 from opscope.probes.base import Probe
 from opscope.probes.guard import report_failure
 
 _LONGEST_GAP = 512  # steps
-_STEPS_PER_GAP = 8  # the gap is this fraction of the steps so far
 
 
 class CheckupProbe(Probe):
     """`check` runs on the thread that ended a step, while recording is on, and without the probes' lock."""
 
     subject = ""  # what it records, for the notice if it fails
+    needs = ~Feature.NONE  # it rests unless one of these is recorded
+    steps_per_gap = 1  # the gap is this fraction of the steps so far
 
     def __init__(self) -> None:
         super().__init__()
@@ -35,13 +37,13 @@ class CheckupProbe(Probe):
         super().close()
 
     def _wait(self) -> None:
-        self._gap = min(max(self.steps // _STEPS_PER_GAP, 1), _LONGEST_GAP)
+        self._gap = min(max(self.steps // self.steps_per_gap, 1), _LONGEST_GAP)
         _native.call_after_steps(self._gap, self._on_step)
 
     def _on_step(self) -> None:
         self.steps += self._gap
         self._gap = 0
-        if self._closed or not _native.features():
+        if self._closed or not _native.features() & self.needs:
             return
         self._wait()
         try:

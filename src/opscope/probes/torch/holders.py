@@ -34,6 +34,8 @@ _WITNESSES = 8
 
 class HolderProbe(CheckupProbe):
     subject = "what holds growing memory"
+    needs = Feature.MEMORY
+    steps_per_gap = 8
 
     def started(self) -> None:
         super().started()
@@ -44,8 +46,6 @@ class HolderProbe(CheckupProbe):
         self._sizes: dict[int, tuple[int, int]] = {}  # by frame: the latest size, and how often it has risen
 
     def check(self) -> None:
-        if not _native.features() & Feature.MEMORY:
-            return
         now, began, spent = _native.now(), time.monotonic(), time.thread_time()
         self._explained_until = self._explained_until or now
         if self._checked and began >= self._resting_until:
