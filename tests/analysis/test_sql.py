@@ -5,6 +5,7 @@ import pytest
 from handmade import Recording, at, store_of
 from support import ROOT, cli, cli_json
 
+import opscope
 from opscope import OpscopeError
 from opscope.analysis import sql
 from opscope.analysis.public_tables import PUBLIC_TABLES
@@ -137,3 +138,10 @@ def test_the_command(tmp_path):
     failed = cli("sql", path, "-q", "SELECT", check=False)
     assert (failed.returncode, failed.stdout) == (2, "")
     assert "Traceback" not in failed.stderr
+
+
+def test_decimals_inside_lists_and_structs_are_numbers(tmp_path):
+    with opscope.profile(tmp_path):
+        pass
+    (row,) = opscope.load(tmp_path).sql("SELECT [1.5] AS list, {'share': 0.5} AS struct")
+    assert json.dumps(row) == '{"list": [1.5], "struct": {"share": 0.5}}'
