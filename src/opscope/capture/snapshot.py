@@ -19,7 +19,7 @@ Events = NDArray[np.int64]
 
 _EVENT = np.dtype([("table", "u1"), ("", "u1"), ("feature", "<u2"), ("track", "<u4"), ("values", "<i8", 7)])
 _RING_HEAD = struct.Struct("<Q56xQ56x")
-_READ_SIZE = 4 << 20
+_READ_SIZE = 1 << 20
 _CHUNK_HEAD = 24
 # A chunk's header: its size, checksum, ring and position, whose high bytes are zero.
 _LIKE_A_CHUNK = re.compile(rb"(?!\0{4})(?=.{3}[\0-\4].{8}\0{4}.{7}\0)", re.DOTALL)
