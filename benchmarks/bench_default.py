@@ -1,31 +1,28 @@
 """What the default mode costs, and what is left of that while nothing is recorded."""
 
+import math
+import statistics
 from collections.abc import Iterator
 
 import torch
 import torchvision
 from harness import Measure
-from torch_work import added_seconds, small_mlp, training, with_opscope, with_torch_profiler
+from torch_work import added_seconds, slowdowns, small_mlp, training, with_opscope, with_torch_profiler
 
 
 def measure(scale: float) -> Iterator[Measure]:
-    resnet = training(torchvision.models.resnet18(), torch.randn(16, 3, 224, 224), 1000)
-    plain, added = added_seconds(resnet, 1, {"ours": with_opscope}, max(int(9 * scale), 1), warm_up=0)
-    yield Measure(
-        "Default mode, resnet18 training (batch 16, 224 px): slower by",
-        100 * added["ours"] / plain,
-        f"{added['ours'] * 1e3:.1f} ms on a step of {plain * 1e3:,.0f} ms",
-        at_most=2,
-        unit="%",
-    )
+    def rounds(count: int) -> int:
+        return max(int(count * scale), 1)
 
-    steps = 50
-    watchers = {
-        "ours": with_opscope,
-        "torch": lambda: with_torch_profiler(profile_memory=True),
-    }
-    plain, added = added_seconds(small_mlp(), steps, watchers, max(int(80 * scale), 1), warm_up=25)
-    us = {name: seconds / steps * 1e6 for name, seconds in {**added, "plain": plain}.items()}
+    resnet = training(torchvision.models.resnet18(), torch.randn(16, 3, 224, 224), 1000)
+    plain, added = slowdowns(resnet, 1, {"ours": with_opscope}, rounds(25), warm_up=0)
+    yield slower_by("Default mode, resnet18 training (batch 16, 224 px)", added["ours"], plain, at_most=2)
+
+    steps = 100
+    watchers = {"ours": with_opscope, "torch": lambda: with_torch_profiler(profile_memory=True)}
+    # A recording's first steps are each followed by a look for leaks, and later ones ever more rarely.
+    plain, seconds = added_seconds(small_mlp(), steps, watchers, rounds(50), warm_up=200)
+    us = {name: value / steps * 1e6 for name, value in {**seconds, "plain": plain}.items()}
     yield Measure(
         "Default mode, small MLP: time added, against torch.profiler with `profile_memory`",
         us["ours"] / us["torch"],
@@ -38,7 +35,17 @@ def measure(scale: float) -> Iterator[Measure]:
         "Outside a `--steps` window": lambda: with_opscope(steps="1000000:1000001"),
         "Paused": lambda: with_opscope(paused=True),
     }
-    plain, added = added_seconds(small_mlp(), steps, idle, max(int(80 * scale), 1), warm_up=25)
-    for title, seconds in added.items():
-        evidence = f"{seconds / steps * 1e6:.1f} µs on a step of {plain / steps * 1e6:.0f} µs"
-        yield Measure(f"{title}, small MLP: slower by", 100 * seconds / plain, evidence, at_most=1, unit="%")
+    plain, added = slowdowns(small_mlp(), steps, idle, rounds(100), warm_up=25)
+    for title, shares in added.items():
+        yield slower_by(f"{title}, small MLP", shares, plain / steps, at_most=1)
+
+
+def slower_by(title: str, shares: list[float], step_seconds: float, at_most: float) -> Measure:
+    """A target this small is near the noise, so the median comes with its 95% confidence interval."""
+    ranked = sorted(shares)
+    outside = max(round(len(ranked) / 2 - 0.98 * math.sqrt(len(ranked))) - 1, 0)
+    interval = f"{ranked[outside]:.1%} to {ranked[-1 - outside]:.1%}"
+    evidence = f"95% interval {interval}, on a step of {step_seconds * 1e3:,.4g} ms"
+    return Measure(
+        f"{title}: slower by", 100 * statistics.median(shares), evidence, at_most=at_most, unit="%"
+    )

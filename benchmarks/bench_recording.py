@@ -30,7 +30,7 @@ from opscope.probes.torch.build import compile_against_torch
 def measure(scale: float) -> Iterator[Measure]:
     floor = empty_callback()
     for title, work, count in (("`add` loop", add_loop(), 10_000), ("small MLP", small_mlp(), 50)):
-        yield from per_operator(title, work, count, floor, max(int(60 * scale), 1))
+        yield from per_operator(title, work, count, floor, max(int(120 * scale), 1))
         yield from to_table(title, work, count, int(1_000_000 * scale))
     yield from spans(max(int(15 * scale), 1))
     yield from footprint(int(10_000_000 * scale))
@@ -72,14 +72,14 @@ def per_operator(title: str, work: Work, count: int, floor: Watcher, rounds: int
     def whole(watcher: Watcher) -> float:
         began = time.perf_counter()
         with watcher():
-            work(4 * count)
+            work(10 * count)
         seconds = time.perf_counter() - began
         gc.collect()  # or the next case would pay for freeing this one's events
-        return seconds / (4 * operators) * 1e9
+        return seconds / (10 * operators) * 1e9
 
     cases = {"plain": contextlib.nullcontext, "ours": watchers["ours"], "torch": with_torch_profiler}
     total = interleaved(
-        {name: lambda w=watcher: whole(w) for name, watcher in cases.items()}, rounds // 4 + 1
+        {name: lambda w=watcher: whole(w) for name, watcher in cases.items()}, rounds // 6 + 1
     )
     ours, theirs = total["ours"] - total["plain"], total["torch"] - total["plain"]
     yield Measure(

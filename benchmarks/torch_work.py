@@ -62,10 +62,10 @@ def operators_in(work: Work, count: int) -> int:
         return sum(row["count"] for row in recording.stats())
 
 
-def added_seconds(
+def slowdowns(
     work: Work, count: int, watchers: Mapping[str, Watcher], rounds: int, warm_up: int
-) -> tuple[float, dict[str, float]]:
-    """The work's own time, and what each watcher adds while it runs.
+) -> tuple[float, dict[str, list[float]]]:
+    """The work's own seconds, and the share that each watcher adds in each round.
 
     Each watched run is set against plain runs just before and after it, which cancels the machine's drift.
     """
@@ -83,5 +83,12 @@ def added_seconds(
         for name, watcher in watchers.items():
             watched = timed(watcher)
             plain.append(timed(contextlib.nullcontext))
-            added[name].append(watched - (plain[-2] + plain[-1]) / 2)
-    return statistics.median(plain), {name: statistics.median(values) for name, values in added.items()}
+            added[name].append(watched / statistics.mean(plain[-2:]) - 1)
+    return statistics.median(plain), added
+
+
+def added_seconds(
+    work: Work, count: int, watchers: Mapping[str, Watcher], rounds: int, warm_up: int
+) -> tuple[float, dict[str, float]]:
+    plain, added = slowdowns(work, count, watchers, rounds, warm_up)
+    return plain, {name: plain * statistics.median(shares) for name, shares in added.items()}
