@@ -21,12 +21,12 @@ PyObject* label_tensor(PyObject*, PyObject* arguments) {
 }
 
 PyObject* live_tensors(PyObject*, PyObject* arguments) {
-  long long from = INT64_MIN, until = INT64_MAX;
-  if (!PyArg_ParseTuple(arguments, "|LL", &from, &until)) return nullptr;
+  long long from;
+  if (!PyArg_ParseTuple(arguments, "L", &from)) return nullptr;
   Owned list(PyList_New(0));
   if (!list) return nullptr;
   for (const auto& [address, event] : ledger::alive()) {
-    if (event.start < from || event.start >= until) continue;
+    if (event.start < from) continue;
     const Owned item(Py_BuildValue("NLLI", PyLong_FromVoidPtr(const_cast<void*>(address)),
                                    static_cast<long long>(event.start),
                                    static_cast<long long>(event.field[1]), static_cast<Id>(event.field[4])));

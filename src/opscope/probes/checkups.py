@@ -45,9 +45,10 @@ class CheckupProbe(Probe):
         self._gap = 0
         if self._closed or not _native.features() & self.needs:
             return
-        self._wait()
         try:
             self.check()
         except Exception as error:
             self._closed = True
             report_failure(self.subject, error)
+        finally:
+            self._wait()

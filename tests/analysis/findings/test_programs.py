@@ -55,6 +55,7 @@ LEAKS = {
     "beside_a_queue": ("kept", 128),
     "joined": ("bank.features", 128),
     "quick_inference": ("results", 32),
+    "from_halfway": ("kept", 128),
     "as_arrays": ("predictions", 128),
 }
 

@@ -30,12 +30,12 @@ _BRIEF = 0.02  # seconds; for each that a check takes beyond these, _REST pass b
 _REST = 100
 _MOST_HOLDERS = 4
 _WITNESSES = 8
+_STEPS_PER_GAP, _STEPS_PER_GAP_WHILE_GROWING = 3, 12
 
 
 class HolderProbe(CheckupProbe):
     subject = "what holds growing memory"
     needs = Feature.MEMORY
-    steps_per_gap = 8
 
     def started(self) -> None:
         super().started()
@@ -43,23 +43,28 @@ class HolderProbe(CheckupProbe):
         self._explained_until = 0  # older tensors are start-up, or have had their search
         self._next_search = 6  # steps
         self._resting_until = 0.0
+        self._bytes = 0  # of the tensors that were unexplained at the last check
+        self.steps_per_gap = _STEPS_PER_GAP
         self._sizes: dict[int, tuple[int, int]] = {}  # by frame: the latest size, and how often it has risen
 
     def check(self) -> None:
         now, began, spent = _native.now(), time.monotonic(), time.thread_time()
         self._explained_until = self._explained_until or now
         if self._checked and began >= self._resting_until:
-            swelling = self._swelling()
-            if self.steps >= self._next_search and len(self._checked) > 1:
-                old = _native.live_tensors(self._explained_until, self._checked[-2])
+            live = _native.live_tensors(self._explained_until)
+            before, self._bytes = self._bytes, sum(tensor[2] for tensor in live)
+            self.steps_per_gap = _STEPS_PER_GAP_WHILE_GROWING if self._bytes > before else _STEPS_PER_GAP
+            swelling = self._swelling([tensor for tensor in live if tensor[1] >= self._checked[-1]])
+            if self._bytes >= _LEAST_BYTES and self.steps >= self._next_search and len(self._checked) > 1:
+                old = [tensor for tensor in live if tensor[1] < self._checked[-2]]
                 self._consider(Suspects(old, swelling, list(self._checked)))
             self._resting_until = began + _REST * max(time.thread_time() - spent - _BRIEF, 0)
         self._checked.append(now)
 
-    def _swelling(self) -> list[Live]:
+    def _swelling(self, new: list[Live]) -> list[Live]:
         """New tensors from a line whose tensor was larger at each of the last checks, as with `cat`."""
         largest: dict[int, Live] = {}
-        for tensor in _native.live_tensors(self._checked[-1]):
+        for tensor in new:
             if tensor[2] >= _LEAST_BYTES and tensor[2] > largest.setdefault(tensor[3], tensor)[2]:
                 largest[tensor[3]] = tensor
         before, self._sizes = self._sizes, {}

@@ -142,6 +142,13 @@ def case_joined():
         bank.add(inputs)
 
 
+def case_from_halfway():
+    kept = []
+    for step, inputs in enumerate(steps(even_mlp(), 80)):
+        if step >= 40:
+            kept.append(inputs + 1)  # keeps: from_halfway
+
+
 def case_as_arrays():
     model, predictions = even_mlp(), []
     for inputs in steps(model):
