@@ -13,7 +13,7 @@ import opscope
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 AT_MOST = 1.15
-ROUNDS = 3
+ROUNDS = 9
 LAYERS = 25
 
 Work = Callable[[str], object]  # gets an empty folder

@@ -96,7 +96,16 @@ PyObject* feed(PyObject* arguments) {
   Scanner* self = scanner_of(capsule);
   if (!self) return nullptr;
   self->reader.output.clear();
-  const Refusal refusal = self->feed(Text(bytes.data(), bytes.len), last);
+  // An engine's profile is read inside the profiled program, which goes on meanwhile.
+  PyThreadState* const state = PyEval_SaveThread();
+  Refusal refusal;
+  try {
+    refusal = self->feed(Text(bytes.data(), bytes.len), last);
+  } catch (const std::bad_alloc&) {
+    PyEval_RestoreThread(state);
+    return PyErr_NoMemory();
+  }
+  PyEval_RestoreThread(state);
   return Py_BuildValue("iN", static_cast<int>(refusal), bytes_of(self->reader.output));
 }
 
