@@ -15,11 +15,12 @@ class AddressMap {
     return entry.address ? &entry.value : nullptr;
   }
 
-  void put(const void* address, const Value& value) {
+  Value& put(const void* address, const Value& value) {
     if (2 * (size_ + 1) > entries_.size()) grow();
     Entry& entry = entries_[slot_for(address)];
     size_ += !entry.address;
     entry = {address, value};
+    return entry.value;
   }
 
   // Removes the entry into `value`. False if there is none.

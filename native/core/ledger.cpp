@@ -128,8 +128,7 @@ Entry* enter(Shard& shard, const void* address, Event event) {
   *slot = event;
   std::atomic_signal_fence(std::memory_order_release);
   slot->table = kAllocations;
-  shard.entries.put(address, {address, slot, nullptr, 0});
-  return shard.entries.find(address);
+  return &shard.entries.put(address, {address, slot, nullptr, 0});
 }
 
 }  // namespace

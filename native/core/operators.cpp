@@ -103,8 +103,8 @@ inline Id id_of(KnownName& name, const char* text, bool in_graph) {
   return id;
 }
 
-inline OpenOperator& open_operator(ThreadLog& thread, const void* key, const char* text, Id detail) {
-  KnownName& name = find_name(thread, text, false);
+[[gnu::noinline]] OpenOperator& open_operator(ThreadLog& thread, const void* key, KnownName& name,
+                                              const char* text, Id detail) {
   OpenOperator& open = thread.operators.emplace_back();
   open.key = key;
   open.outer = thread.context;
@@ -129,6 +129,31 @@ inline OpenOperator& open_operator(ThreadLog& thread, const void* key, const cha
   return open;
 }
 
+[[gnu::noinline]] void close_operator(ThreadLog& thread, const void* key, int64_t now) {
+  auto& operators = thread.operators;
+  size_t at = operators.size();
+  while (at && operators[at - 1].key != key) --at;
+  if (!at--) return recorder::note_overflow();  // it began on another thread without saying so
+
+  const OpenOperator& open = operators[at];
+  const Id layer = thread.context.layer;
+  const Nesting::Closed span = thread.spans.close(open.span, now);
+  if (open.feature) thread.emit(kSpans, open.feature, span, open.name, layer, open.detail, open.outer.depth);
+  if (open.is_backward_task && wanted(kLayers)) {
+    const Nesting::Closed call = thread.layers.close(open.layer_call, now);
+    thread.emit(kLayerCalls, kLayers, call, layer, static_cast<int64_t>(LayerCall::kBackward));
+    trail::note(thread, call.start, call.duration, trail::kBackwardLayer, layer);
+  }
+  if (open.is_site && thread.graph) graphs::leave_site(thread, span.start, now);
+  if (at + 1 == operators.size()) {
+    thread.set_context(open.outer);
+    operators.pop_back();
+  } else {
+    operators[at + 1].outer = open.outer;
+    operators.erase(operators.begin() + at);
+  }
+}
+
 // The task has begun by the time that its node shows where it comes from.
 void move_task_into_graph(ThreadLog& thread, const char* node_name) {
   if (thread.operators.empty() || !thread.operators.back().is_backward_task) return;
@@ -147,7 +172,7 @@ void begin_backward_node(const void* key, const char* name, Id detail, uint64_t 
   if (node >= 0 &&
       (thread.backward_link & backward_links::kMadeInGraph || starts_with(name, "CompiledFunction")))
     move_task_into_graph(thread, name);
-  OpenOperator& open = open_operator(thread, key, name, detail);
+  OpenOperator& open = open_operator(thread, key, find_name(thread, name, false), name, detail);
   thread.context.layer = thread.backward_link & ~backward_links::kMadeInGraph;
   thread.context.outermost_operator = open.name;
   // The task around the node goes on to reduce and add up its gradients, which is that layer's work too.
@@ -201,35 +226,33 @@ void allocated(const void* address, size_t bytes) {
 
 }  // namespace
 
-void begin_operator(const void* key, const char* name, Id detail) {
-  open_operator(this_thread(), key, name, detail);
+// These two take a short way for an eager operator that is known by name, as nearly all are.
+void begin_operator(const void* key, const char* text, Id detail) {
+  ThreadLog& thread = this_thread();
+  KnownName& name = find_name(thread, text, false);
+  Context& context = thread.context;
+  const Id id = name.ids[0];
+  if (name.sort != Sort::kOperator || !id || thread.graph || context.in_graph || thread.ignores_operators()) {
+    open_operator(thread, key, name, text, detail);
+    return;
+  }
+  const Nesting::Open span = thread.spans.open(clock::now());
+  thread.operators.push_back({key, span, {}, context, id, detail, kOperators, false, false});
+  if (!context.depth++) context.outermost_operator = id;
+  thread.in_operator.store(true, std::memory_order_relaxed);
 }
 
 void end_operator(const void* key) {
   const int64_t now = clock::now();
   ThreadLog& thread = this_thread();
-  auto& operators = thread.operators;
-  size_t at = operators.size();
-  while (at && operators[at - 1].key != key) --at;
-  if (!at--) return recorder::note_overflow();  // it began on another thread without saying so
-
-  const OpenOperator& open = operators[at];
-  const Id layer = thread.context.layer;
-  const Nesting::Closed span = thread.spans.close(open.span, now);
-  if (open.feature) thread.emit(kSpans, open.feature, span, open.name, layer, open.detail, open.outer.depth);
-  if (open.is_backward_task && wanted(kLayers)) {
-    const Nesting::Closed call = thread.layers.close(open.layer_call, now);
-    thread.emit(kLayerCalls, kLayers, call, layer, static_cast<int64_t>(LayerCall::kBackward));
-    trail::note(thread, call.start, call.duration, trail::kBackwardLayer, layer);
-  }
-  if (open.is_site && thread.graph) graphs::leave_site(thread, span.start, now);
-  if (at + 1 == operators.size()) {
-    thread.set_context(open.outer);
-    operators.pop_back();
-  } else {
-    operators[at + 1].outer = open.outer;
-    operators.erase(operators.begin() + at);
-  }
+  if (thread.operators.empty()) return close_operator(thread, key, now);
+  const OpenOperator& open = thread.operators.back();
+  if (open.key != key || open.is_backward_task || open.is_site || !open.feature)
+    return close_operator(thread, key, now);
+  thread.emit(kSpans, open.feature, thread.spans.close(open.span, now), open.name, thread.context.layer,
+              open.detail, open.outer.depth);
+  thread.set_context(open.outer);
+  thread.operators.pop_back();
 }
 
 const OpscopeProbeApi* probe_api(Id (*current_frame)(ThreadLog&)) {

@@ -1,8 +1,8 @@
 #include "python/phases.h"
 
 #include <unordered_map>
-
 #include <vector>
+
 #include "core/trail.h"
 
 namespace opscope::python {
