@@ -140,6 +140,7 @@ inline Id id_of(KnownName& name, const char* text, bool in_graph) {
   const Nesting::Closed span = thread.spans.close(open.span, now);
   if (open.feature) thread.emit(kSpans, open.feature, span, open.name, layer, open.detail, open.outer.depth);
   if (open.is_backward_task && wanted(kLayers)) {
+    backward_links::claim_new_nodes(thread);  // those of `create_graph=True`, for a second derivative
     const Nesting::Closed call = thread.layers.close(open.layer_call, now);
     thread.emit(kLayerCalls, kLayers, call, layer, static_cast<int64_t>(LayerCall::kBackward));
     trail::note(thread, call.start, call.duration, trail::kBackwardLayer, layer);
@@ -167,6 +168,7 @@ void move_task_into_graph(ThreadLog& thread, const char* node_name) {
 void begin_backward_node(const void* key, const char* name, Id detail, uint64_t forward_thread,
                          int64_t node) {
   ThreadLog& thread = this_thread();
+  backward_links::claim_new_nodes(thread);
   // A gradient's accumulation has no forward operator. It runs right after the node that feeds it.
   if (node >= 0) thread.backward_link = backward_links::layer_of(forward_thread, node);
   if (node >= 0 &&

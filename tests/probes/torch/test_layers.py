@@ -85,6 +85,20 @@ def test_what_checkpointing_computes_again_is_that_layers_backward_time(reentran
     assert found[""]["total_us"] == pytest.approx(sum(row["self_us"] for row in found.values()), abs=0.01)
 
 
+def test_a_second_derivative_goes_to_the_layer_that_was_differentiated(tmp_path):
+    model, inputs = (
+        nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)),
+        torch.ones(2, 4).requires_grad_(),
+    )
+    with opscope.profile(tmp_path):
+        (slope,) = torch.autograd.grad(model(inputs).exp().sum(), inputs, create_graph=True)
+        slope.pow(2).sum().backward()
+    assert layers_of_operator(tmp_path, "TanhBackwardBackward0") == {"1": 1}
+    assert layers_of_operator(tmp_path, "MmBackward0") == {"0": 1, "2": 1}
+    assert layers_of_operator(tmp_path, "ExpBackward0") == {None: 2}
+    assert layers_of_operator(tmp_path, "PowBackward0") == {None: 1}
+
+
 def test_a_shared_module_counts_toward_each_caller(tmp_path):
     shared = nn.Linear(4, 4)
     model = nn.Sequential(nn.Sequential(shared), nn.Sequential(shared))

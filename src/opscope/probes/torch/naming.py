@@ -64,7 +64,7 @@ class ModuleNames:
         if not _is_model(module) and not module._modules:
             self._name(module, _type_name(module), "", provisional=True)
             return
-        root = max(_owners(module), key=lambda owner: len(_parts(owner)), default=module)
+        root = max(_owners(module), key=lambda owner: len(list(_parts(owner))), default=module)
         place = self.place_of(root) or self.place_of(uncompiled(root))
         if place is not None:
             self._name_tree(root, place.model, place.path)
@@ -100,9 +100,9 @@ def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix and name else prefix or name
 
 
-def _parts(module: Module) -> list[Module]:
+def _parts(module: Module) -> Iterator[Module]:
     """Not `modules()`, which models hide behind lists of their own."""
-    return [part for _, part in module.named_modules()]
+    return (part for _, part in module.named_modules())
 
 
 def _is_model(module: Module) -> bool:
