@@ -1,5 +1,6 @@
 #include "python/phases.h"
 
+#include <cstdlib>
 #include <unordered_map>
 #include <vector>
 
@@ -13,6 +14,7 @@ enum Rank { kNoRank, kModelRank, kOptimizerRank, kMarkedRank };
 
 // Another source of the same rank takes over once the driver has been silent for this many of its steps.
 constexpr int64_t kSilentSteps = 16;
+constexpr int64_t kRareOptimizerRatio = 10;  // mirrors analysis/steps.py
 constexpr int64_t kShortestPauseWorthARow = 50'000;
 
 struct Steps {
@@ -20,6 +22,7 @@ struct Steps {
   Rank rank = kNoRank;
   Id driver = 0;
   int64_t done = 0, silence = 0, alarm = -1, last_mark = 0;
+  int64_t batches = 0;  // fetched since the first step of an optimizer
   bool trains = false;
 };
 
@@ -48,18 +51,26 @@ bool make_step_calls() {
   return true;
 }
 
+// Of optimizers that step at different rates, as `_pace_setter` in analysis/steps.py will choose afterwards.
+bool sets_a_better_pace(int64_t count) {
+  const int64_t done = g_steps.done, iterations = g_steps.batches + 1;
+  if (!g_steps.batches) return count == 1 && done < kRareOptimizerRatio;
+  return count > done && std::abs(count - iterations) + 1 < std::abs(done - iterations);
+}
+
 bool takes_over(Rank rank, int64_t count) {
   if (rank != g_steps.rank) return rank > g_steps.rank;
   // Of two optimizers or models that take turns, the later one ends the step.
   if (count == 1 && g_steps.done == 1) return true;
   // A model that is called now and then, such as a metric, yields to the one of the loop.
   if (rank == kModelRank && count > g_steps.done + 1) return true;
+  if (rank == kOptimizerRank && sets_a_better_pace(count)) return true;
   return ++g_steps.silence > kSilentSteps && count > g_steps.done;
 }
 
 bool count_step(Rank rank, Id name, int64_t count) {
   if (name != g_steps.driver && !takes_over(rank, count)) return true;
-  const bool miscounted = rank > g_steps.rank && g_steps.done > 0;
+  const bool miscounted = rank > g_steps.rank ? g_steps.done > 0 : count < g_steps.done;
   g_steps.rank = rank, g_steps.driver = name, g_steps.done = count, g_steps.silence = 0;
   if (!make_step_calls()) return false;
   if (!g_on_alarm || !(miscounted || (g_steps.alarm >= 0 && count >= g_steps.alarm))) return true;
@@ -174,6 +185,7 @@ bool end_phase(ThreadLog& thread) {
   }
   if (const int64_t start = open.interval.start; start && trail::g_keeping)
     trail::note(thread, start, clock::now() - start, trail::kPhase, int64_t(open.phase));
+  if (open.phase == Phase::kData && g_steps.rank == kOptimizerRank) ++g_steps.batches;
   if (!open.drives_steps) return true;
   if (open.phase == Phase::kOptimizer) return count_step(kOptimizerRank, open.name, number + 1);
   if (open.phase == Phase::kForward && !g_steps.trains) return count_step(kModelRank, open.name, number + 1);

@@ -57,6 +57,30 @@ def test_steps_are_found_and_a_window_holds_exactly_its_own(work, steps, batches
     assert found["aten::linear"] == len(batches)
 
 
+@pytest.mark.parametrize(
+    ("source", "critic_steps", "generator_every"), [(list, 5, 1), (DataLoader, 5, 1), (DataLoader, 1, 5)]
+)
+def test_a_window_follows_the_optimizer_that_sets_the_pace(source, critic_steps, generator_every, tmp_path):
+    def work():
+        critic, generator = (torch.optim.SGD(nn.Linear(1, 1).parameters()) for _ in range(2))
+        for index, _ in enumerate(source(torch.ones(12))):
+            with opscope.span(f"batch {index}"):
+                pass
+            for _ in range(critic_steps):
+                critic.step()
+            if index % generator_every == 0:
+                generator.step()
+
+    with opscope.profile(tmp_path / "all"):
+        work()
+    assert steps_in(tmp_path / "all") == list(range(12))
+    with opscope.profile(tmp_path / "window", steps="4:10"):
+        work()
+    assert steps_in(tmp_path / "window") == list(range(4, 10))
+    batches = {name for name in counts(tmp_path / "window") if name.startswith("batch")}
+    assert batches == {f"batch {index}" for index in range(4, 10)}
+
+
 def test_a_window_that_the_run_never_reaches_says_so(tmp_path, capfd):
     with opscope.profile(tmp_path / "reached", steps="2:9"):
         train(3)
