@@ -52,6 +52,23 @@ def test_every_kind_of_child_is_recorded_once(through, tmp_path):
     assert opscope.load(tmp_path / "out.opscope").stats().complete
 
 
+@pytest.mark.parametrize(("ending", "complete"), [("pass", True), ("os.kill(os.getpid(), 9)", False)])
+def test_a_program_that_replaces_itself_is_still_the_program(ending, complete, tmp_path):
+    source = f"""
+        import os, sys, opscope
+        with opscope.span(sys.argv[-1]): pass
+        if len(sys.argv) == 1:
+            os.execv(sys.executable, [sys.executable, *sys.argv, "again"])
+        {ending}
+    """
+    cli("run", "-q", "-o", "out", write(tmp_path, source), cwd=tmp_path, check=False)
+    found = spans_by_process(tmp_path / "out")
+    assert [(p.label, p.is_child, sum(spans.values())) for p, spans in found.items()] == [
+        ("program.py", False, 1)
+    ] * 2
+    assert opscope.load(tmp_path / "out").stats().complete == complete
+
+
 def test_an_idle_child_is_not_waited_for(tmp_path):
     source = """
         import subprocess, sys

@@ -18,7 +18,8 @@ def describe_process(folder: Path, state: dict[str, Any]) -> Process:
     label = _typed(facts, "label", str) or folder.name
     if rank is not None:
         label = f"rank {rank}: {label}" if is_child else f"rank {rank}"
-    ended = state.get("state") == "closed"
+    # `exec` loses nothing of a process whose rings are files.
+    ended = state.get("state") == "closed" or bool(facts.get("replaced") and state.get("crash_safe"))
     info = {
         "format": "opscope",
         "folder": str(folder),

@@ -93,7 +93,7 @@ def _gaps(
             loss = "Its last 0.1 s and its live tensors may be missing."
             loss = "All that it had finished is here." if state.get("crash_safe") else loss
             gaps.append(f"did not end its recording (killed, crashed, or running on another host). {loss}")
-    if not process.info["ended"] and not is_live:
+    if state.get("state") != "closed" and not is_live:
         engines = {str(n.get("engine")) for n in process.info["notes"] if n.get("note") == "buffering"}
         gaps += [
             f"may lack its latest operators from {engine}, which keeps them in memory for a second or more."

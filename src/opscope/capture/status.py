@@ -60,16 +60,13 @@ class Roster:
 
 def _status(folder: Path) -> Status:
     process = describe_process(folder, read_object(folder / STATE_FILE))
-    if not process.info["ended"] and not process.info["running"] and not _is_remote(process):
+    if process.info["ended"]:
+        return Status(folder, process, "ended")
+    if not process.info["running"] and not _is_remote(process):
         # It may have ended in order between the two looks.
         is_closed = read_object(folder / STATE_FILE).get("state") == "closed"
         return Status(folder, process, "ended" if is_closed else "killed")
-    states: dict[str, State] = {
-        "recording": "recording",
-        "paused": "paused",
-        "failed": "failed",
-        "closed": "ended",
-    }
+    states: dict[str, State] = {"recording": "recording", "paused": "paused", "failed": "failed"}
     return Status(folder, process, states.get(str(process.info["state"]), "starting"))
 
 

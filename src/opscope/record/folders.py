@@ -18,6 +18,7 @@ from opscope.capture.format import (
     start_ticks,
 )
 from opscope.errors import OpscopeError
+from opscope.recorder import notes
 
 SUFFIX = ".opscope"
 
@@ -127,6 +128,17 @@ def program_label() -> str:
         if not argument.startswith("-") and arguments[index - 1 : index] not in (["-W"], ["-X"]):
             return os.path.basename(argument.rstrip("/"))
     return "python"
+
+
+def take_place_after_exec(capture: str, parent: str | None) -> str | None:
+    """This process's true parent. If `parent` is this very process before `exec`, it is marked as ended."""
+    if parent is None:
+        return None
+    facts = read_object(os.path.join(capture, parent, PROCESS_FILE))
+    if facts.get("pid") != os.getpid() or not is_running(facts):
+        return parent
+    notes.append(os.path.join(capture, parent), json.dumps({"note": "process", "replaced": True}))
+    return facts.get("parent")
 
 
 def create_process_folder(capture: str, parent: str | None, facts: dict[str, object]) -> str:

@@ -17,6 +17,7 @@ from opscope.probes.base import Wanted
 from opscope.probes.guard import guarded
 from opscope.probes.python.origins import set_origins
 from opscope.record import children, control
+from opscope.record.folders import take_place_after_exec
 from opscope.record.options import Options
 from opscope.record.probe_set import ProbeSet
 from opscope.record.session import Session
@@ -111,7 +112,8 @@ def open_sessions() -> list[Session]:
 
 @_exclusive
 def join_inherited() -> None:
-    _join(children.inherited(), forked=False)
+    inherited = children.inherited()
+    _join([h._replace(parent=take_place_after_exec(h.capture, h.parent)) for h in inherited], forked=False)
 
 
 def _join(handovers: list[children.Handover], forked: bool) -> None:

@@ -24,9 +24,13 @@ def note(kind: str, **facts: object) -> None:
     for folder, lines in list(_written.items()):
         if line not in lines:
             lines.add(line)
-            # A full disk is reported by the recorder.
-            with contextlib.suppress(OSError), open(os.path.join(folder, NOTES_FILE), "a") as file:
-                file.write(line + "\n")
+            append(folder, line)
+
+
+def append(folder: str, line: str) -> None:
+    # A full disk is reported by the recorder.
+    with contextlib.suppress(OSError), open(os.path.join(folder, NOTES_FILE), "a") as file:
+        file.write(line + "\n")
 
 
 def describe_process(**facts: object) -> None:

@@ -157,6 +157,8 @@ def _owner_lines(rows: Sequence[Row], rankings: Sequence[str]) -> list[str]:
         shown = [f"{owner_label(row, with_model)} {row['share']:.0%}" for row in owners[:_OWNERS]]
         while len(shown) > 1 and len(", ".join(shown)) > _OWNERS_ROOM:
             shown.pop()
-        if shown and not (by == "caller" and lines and shown[0] in lines[-1]):
+        if shown and not (
+            by == "caller" and lines and f" {owner_label(owners[0], with_model)} " in lines[-1]
+        ):
             lines.append(f"  by {by + ':':7} {', '.join(shown)}")
     return lines
