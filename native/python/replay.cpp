@@ -111,23 +111,24 @@ bool read_stat(std::string_view stat, int64_t wanted, int64_t& value) {
 
 PyObject* read_xline(PyObject*, PyObject* arguments) {
   Buffer line;
-  long long stat, other_stat;
-  if (!PyArg_ParseTuple(arguments, "y*LL", static_cast<Py_buffer*>(&line), &stat, &other_stat))
+  long long stat, second_stat, third_stat;
+  if (!PyArg_ParseTuple(arguments, "y*LLL", static_cast<Py_buffer*>(&line), &stat, &second_stat, &third_stat))
     return nullptr;
-  std::vector<std::array<int64_t, 5>> rows;
+  std::vector<std::array<int64_t, 6>> rows;
   long long id = 0, start = 0;
   PyThreadState* const state = PyEval_SaveThread();
   for (Message field(line.bytes()); field.next();) {
     if (field.number == kLineId) id = field.value;
     if (field.number == kLineStart) start = field.value;
     if (field.number != kLineEvent) continue;
-    std::array<int64_t, 5> row{};
+    std::array<int64_t, 6> row{};
     bool has_stat = false;
     for (Message part(field.bytes); part.next();) {
       if (part.number >= kEventKind && part.number <= kEventDuration) row[part.number - 1] = part.value;
       if (part.number != kEventStat) continue;
       has_stat |= read_stat(part.bytes, stat, row[3]);
-      read_stat(part.bytes, other_stat, row[4]);
+      read_stat(part.bytes, second_stat, row[4]);
+      read_stat(part.bytes, third_stat, row[5]);
     }
     if (has_stat) rows.push_back(row);
   }

@@ -63,8 +63,8 @@ def emit_rows(table: int, feature: int, rows: object, /) -> None:
 def cover_spans(duration: int, /) -> None:
     """Takes time out of the self time of this thread's open spans, for a span that is handed over later."""
 
-def read_xline(line: memoryview, stat: int, other_stat: int, /) -> tuple[int, int, bytes]:
-    """An XLA line's id and start, and its events with the stat: kind, offset, duration, both stats."""
+def read_xline(line: memoryview, stat: int, second: int, third: int, /) -> tuple[int, int, bytes]:
+    """An XLA line's id and start, and its events with the stat: kind, offset, duration, the three stats."""
 
 def intercept_calls(kind: type, before: Callable[..., Any], after: Callable[[Any, Any], object], /) -> None:
     """One type at a time. If `before(callee, args, kwargs)` gives a value, `after(it, result)` follows."""

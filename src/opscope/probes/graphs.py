@@ -78,9 +78,9 @@ def end_compiling(start: int, what: str) -> None:
     _native.end_phase()
 
 
-def define_layers(model: str, chain: Sequence[tuple[str, str]]) -> int:
-    """The innermost of a chain of layers, each a path and a type, from the model itself inwards."""
-    layer = 0
+def define_layers(model: str, chain: Sequence[tuple[str, str]]) -> list[int]:
+    """Each is given as a path and a type, from the model itself inwards."""
+    layers = [0]
     for path, type_name in chain:
-        layer = events.define_layer(layer, events.define_module(model, path, type_name))
-    return layer
+        layers.append(events.define_layer(layers[-1], events.define_module(model, path, type_name)))
+    return layers[1:]

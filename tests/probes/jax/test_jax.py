@@ -107,12 +107,42 @@ with opscope.profile("other-calls.opscope"):
     ahead([x, x], x), mapped(x[None])
     jax.grad(lambda x: jax.nn.log_softmax(x).sum())(x)
 
+outer_grad = jax.grad(jax.jit(loss))
+outer_grad([x, x], x)
+with opscope.profile("outer-grad.opscope"):
+    outer_grad([x, x], x), outer_grad([x, x], x)
+
+def scoped(name, function):
+    return jax.named_call(function, name=name)
+def cell(x, weight):
+    branches = (scoped("cond", lambda x, f=f: f(x @ weight)) for f in (jnp.sin, jnp.cos))
+    return jax.lax.cond(weight[0, 0] > 0, *branches, x), None
+def recurrent(weights, x):
+    x, _ = scoped("Net.unroll", jax.lax.scan)(scoped("body", cell), x, weights)
+    return scoped("eqx.nn.Linear", jnp.dot)(x, x).sum()
+looping = jax.jit(jax.grad(scoped("Net", recurrent)))
+with opscope.profile("loops.opscope"):
+    for _ in range(2):
+        looping(np.stack([x, -x, x]), x)
+
 metric = jax.jit(lambda weights: weights[0].mean())
 with opscope.profile("with-metric.opscope", steps="10:20"):
     for batch in range(30):
         weights = train(1)
         if batch % 10 == 0:
             metric(weights)
+
+jax.config.update("jax_compilation_cache_dir", "compiled")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+for name in ("saved", "loaded"):
+    jax.clear_caches()
+    with opscope.profile(f"{name}.opscope"):
+        train(2), outer_grad([x, x], x)
+for name in ("two-saved", "two-loaded"):
+    jax.clear_caches()
+    with opscope.profile(f"{name}.opscope"):
+        alike = jax.jit(scoped("wave", lambda x: jnp.sin(x)))
+        alike(x[0]), alike(x[0, :5])
 
 assert type(step).__flags__ & 1 << 11, "calls are fast again"
 assert isinstance(jax._src.lib._profiler.ProfilerSession, type)
@@ -157,6 +187,46 @@ def test_scopes_are_layers_forward_and_backward(folder):
     dense = layers["encoder.dense"]
     assert (dense["model"], dense["count"]) == ("step", 10)
     assert dense["forward_us"] > 0 < dense["backward_us"]
+
+
+def layer_outline(capture):
+    return {
+        (row["model"], row["name"]): (row["count"], row["forward_us"] > 0, row["backward_us"] > 0)
+        for row in opscope.load(capture).stats("layer")
+    }
+
+
+def test_a_gradient_outside_jit_has_its_backward_pass_and_compiles_nothing_anew(folder):
+    capture = folder / "outer-grad.opscope"
+    names = ("", "encoder", "encoder.dense", "head")
+    assert layer_outline(capture) == {("loss", name): (2, True, True) for name in names}
+    assert "compile loss" not in counts(capture)
+
+
+def test_layers_count_their_own_calls_around_loops_and_branches(folder):
+    assert {name: row["count"] for name, row in rows(folder / "loops.opscope", "layer").items()} == {
+        "": 2,
+        "Net": 2,
+        "Net.unroll": 2,
+        "Net.unroll.body": 6,
+        "Net.unroll.body.cond": 6,
+        "Net.Linear": 2,
+    }
+
+
+def test_programs_from_the_cache_on_disk_keep_their_layers_and_shapes(folder):
+    saved, loaded = folder / "saved.opscope", folder / "loaded.opscope"
+    assert layer_outline(loaded) == layer_outline(saved)
+    assert layer_outline(loaded)["loss", "head"] == (1, True, True)
+    assert sorted(map(str, details(loaded))) == sorted(map(str, details(saved)))
+
+
+def test_cached_programs_that_differ_only_in_shape_get_no_guessed_one(folder):
+    assert sorted(found["output_dims"] for found in details(folder / "two-saved.opscope")) == [[[5]], [[128]]]
+    loaded = folder / "two-loaded.opscope"
+    assert not any("output_dims" in found for found in details(loaded))
+    assert rows(loaded, "layer")["wave"]["count"] == 2
+    assert "cannot be told apart" in opscope.load(loaded).store.warnings[0]
 
 
 def test_split_gives_each_operator_a_row_and_is_undone(folder):

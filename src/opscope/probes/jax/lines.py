@@ -14,7 +14,7 @@ THREAD_STAT = "opscope_track"  # XLA knows a thread only by a hash, so each of P
 
 # Field numbers of xplane.proto.
 _NAME, _LINE, _STAT_KINDS, _PLANE_STATS, _KEY, _VALUE, _STAT_KIND, _STAT_UNSIGNED = 2, 3, 5, 6, 1, 2, 1, 3
-_KIND, _OFFSET, _DURATION, _STAT, _OTHER_STAT = range(5)  # the columns of `read_xline`
+_KIND, _OFFSET, _DURATION, _STAT, _SECOND_STAT, _THIRD_STAT = _COLUMNS = range(6)  # of `read_xline`
 
 _LINE_HEAD_BYTES = 256
 _THREAD_POOL = re.compile(rb"tf_([A-Za-z_-]+)")
@@ -27,16 +27,19 @@ class Operators(NamedTuple):
     dur: Array  # until the operator gave its thread back
     done: Array  # when its work ended, which is later if it left that to a thread pool; 0 if unknown
     program: Array
+    module: Array  # the program's name, as one of `stat_ids`
     kind: Array
 
 
 def read_lines(host: Message, environment: Message) -> Operators:
-    stats = _stat_ids(host)
-    program, began, ended, thread = (stats.get(n, _NO_STAT) for n in ("program_id", "_p", "_c", THREAD_STAT))
-    nothing = np.zeros((0, 5), np.int64)
+    stats = stat_ids(host)
+    program, module, began, ended, thread = (
+        stats.get(name, _NO_STAT) for name in ("program_id", "hlo_module", "_p", "_c", THREAD_STAT)
+    )
+    nothing = np.zeros((0, len(_COLUMNS)), np.int64)
     found, ends, tracks = [nothing], [nothing], [nothing[:, 0]]
     for line in host.all(_LINE):
-        line_id, rows = _read(line, program, began)
+        line_id, rows = _read(line, program, began, module)
         ends.append(_read(line, ended)[1])
         if len(rows):
             found.append(rows)
@@ -46,10 +49,11 @@ def read_lines(host: Message, environment: Message) -> Operators:
     done = np.zeros(len(rows), np.int64)
     if len(end):
         end = end[np.argsort(end[:, _STAT])]
-        end = end[np.minimum(np.searchsorted(end[:, _STAT], rows[:, _OTHER_STAT]), len(end) - 1)]
-        done = np.where(end[:, _STAT] == rows[:, _OTHER_STAT], end[:, _OFFSET] + origin, 0)
+        end = end[np.minimum(np.searchsorted(end[:, _STAT], rows[:, _SECOND_STAT]), len(end) - 1)]
+        done = np.where(end[:, _STAT] == rows[:, _SECOND_STAT], end[:, _OFFSET] + origin, 0)
     start = rows[:, _OFFSET] + origin
-    return Operators(np.concatenate(tracks), start, rows[:, _DURATION], done, rows[:, _STAT], rows[:, _KIND])
+    identity = rows[:, _STAT], rows[:, _THIRD_STAT], rows[:, _KIND]
+    return Operators(np.concatenate(tracks), start, rows[:, _DURATION], done, *identity)
 
 
 def spare_tracks(start: Array, end: Array) -> Array:
@@ -66,10 +70,10 @@ def spare_tracks(start: Array, end: Array) -> Array:
     return placed
 
 
-def _read(line: memoryview, stat: int, other_stat: int = _NO_STAT) -> tuple[int, Array]:
+def _read(line: memoryview, stat: int, second: int = _NO_STAT, third: int = _NO_STAT) -> tuple[int, Array]:
     """The line's id, and its events that have the stat, timed in nanoseconds from the profile's start."""
-    line_id, start, found = _native.read_xline(line, stat, other_stat)
-    rows = np.frombuffer(found, np.int64).reshape(-1, 5).copy()
+    line_id, start, found = _native.read_xline(line, stat, second, third)
+    rows = np.frombuffer(found, np.int64).reshape(-1, len(_COLUMNS)).copy()
     rows[:, [_OFFSET, _DURATION]] //= 1000
     rows[:, _OFFSET] += start
     return line_id, rows
@@ -83,10 +87,10 @@ def _track(line: memoryview, line_id: int, thread_stat: int) -> int:
 
 
 def _origin(environment: Message) -> int:
-    wanted = _stat_ids(environment)["profile_start_time"]
+    wanted = stat_ids(environment)["profile_start_time"]
     stats = environment.messages(_PLANE_STATS)
     return next(stat.integer(_STAT_UNSIGNED) for stat in stats if stat.integer(_STAT_KIND) == wanted)
 
 
-def _stat_ids(plane: Message) -> dict[str, int]:
+def stat_ids(plane: Message) -> dict[str, int]:
     return {entry.message(_VALUE).text(_NAME): entry.integer(_KEY) for entry in plane.messages(_STAT_KINDS)}

@@ -9,7 +9,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 
 import jax
-from jax._src import compiler, monitoring
+from jax._src import compiler, monitoring, pjit
 from jax._src.lib import _jax
 from jax._src.lib import _profiler as xla_profiler
 
@@ -19,6 +19,7 @@ from opscope.kinds import Phase
 from opscope.probes.base import Probe, Wanted
 from opscope.probes.guard import report_failure
 from opscope.probes.jax.compiles import Compiles
+from opscope.probes.jax.outer_grad import OuterGrad
 from opscope.probes.jax.tracing import Tracing
 from opscope.probes.jax.xspace import plain_name
 from opscope.recorder import events, notes
@@ -50,10 +51,13 @@ class JitProbe(Probe):
         self._tracing = Tracing()
         self._tracing.traffic.wait_for_earlier_calls()
         self._compiles = Compiles(self._calls)
+        self._outer_grad = OuterGrad(self._tracing.reader)
         self._listen("scalar", self._compiles.on_start)
         self._listen("event_time_span", self._compiles.on_end)
         self.patch(xla_profiler, "ProfilerSession", self._tracing.lend)
         self.patch(compiler, "get_compile_options", self._without_fusion(compiler.get_compile_options))
+        if dispatch := getattr(pjit, "_pjit_call_impl_python", None):
+            self.patch(pjit, "_pjit_call_impl_python", self._outer_grad.watching(dispatch))
         _native.intercept_calls(_jax.PjitFunction, self._before, self._after)
         self.undo.callback(_native.stop_intercepting)
 
@@ -150,6 +154,7 @@ class JitProbe(Probe):
         module = str(function.__module__) if isinstance(function, types.FunctionType) else ""
         if module.startswith("jax.") and module != _PMAP_MODULE:
             reader.eager.add(plain_name(name))
+            self._outer_grad.expect(callee, function, name)
             return _EAGER
         shown = reader.jitted[plain_name(name)] = "pmap" if module == _PMAP_MODULE else name
         donated = getattr(getattr(callee, "_jit_info", None), "donate_argnums", True)

@@ -4,11 +4,10 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from opscope.importers.xprof import op_scopes
 from opscope.probes.protobuf import Message
 
 # Field numbers of XLA's hlo.proto and xla_data.proto.
-_MODULE, _MODULE_NAME, _COMPUTATION, _COMPUTATION_ID, _INSTRUCTION = 1, 1, 3, 5, 2
+_MODULE, _MODULE_ID, _ENTRY_ID, _COMPUTATION, _COMPUTATION_ID, _INSTRUCTION = 1, 5, 6, 3, 5, 2
 _NAME, _OPCODE, _SHAPE, _METADATA, _ID, _OPERANDS, _CALLED, _OP_NAME = 1, 2, 3, 7, 35, 36, 38, 2
 _ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES = 2, 3, 4
 
@@ -20,26 +19,18 @@ _TYPES = dict(
 )
 _PLUMBING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 _HEAVY = ("dot", "convolution")
-# The backward pass of a checkpoint names the scopes around it twice.
-_REPEATED = re.compile(r"transpose\((jvp\(.*?\))\)(/(?:[^/]+/)*?)(?=\1\2(?:checkpoint|remat))")
-# Scopes that JAX adds for control flow, checkpointing and einsum.
-_NO_LAYER = re.compile(
-    r"while|body|cond|body_pred|branch_\d+_fun|closed_call|checkpoint|rematted_computation|shard_map"
-    r"|custom_[jv][vj]p_call\w*|.*->.*"
-)
 
 
 class Instruction(NamedTuple):
     opcode: str
-    scopes: list[str]
-    is_backward: bool
+    path: str  # "" for some of the operators that XLA adds
     detail: dict[str, Any]
 
 
 class Program:
-    def __init__(self, hlo: bytes | memoryview = b"") -> None:
+    def __init__(self, hlo: bytes | memoryview) -> None:
         module = Message(bytes(hlo)).message(_MODULE)
-        self.function = module.text(_MODULE_NAME).removeprefix("jit_")
+        self._entry = module.integer(_ENTRY_ID)
         self._computations = {
             computation.integer(_COMPUTATION_ID): list(computation.messages(_INSTRUCTION))
             for computation in module.messages(_COMPUTATION)
@@ -53,9 +44,15 @@ class Program:
             (number, found.integer(_ID) & 0xFFFFFFFF): found for found, number in self._named.values()
         }
 
+    def misfit(self, names: set[str]) -> tuple[int, int]:
+        """How many of these operators it lacks, and how many others each of its runs would show."""
+        outermost = self._computations.get(self._entry, [])
+        expected = {found.text(_NAME) for found in outermost if found.text(_OPCODE) not in _PLUMBING}
+        return len(names - self._named.keys()), len(expected - names)
+
     def instruction(self, name: str) -> Instruction:
         if name not in self._named:
-            return Instruction("", [], False, {})
+            return Instruction("", "", {})
         found, computation = self._named[name]
         opcode = found.text(_OPCODE)
         parts = self._parts(found) if opcode == "fusion" else []
@@ -75,12 +72,16 @@ class Program:
             "output_bytes": sum(math.prod(dims) * _item_size(dtype) for dtype, dims in outputs),
             "sources": list(dict.fromkeys(filter(None, map(_path, parts or [found])))),
         }
-        scopes = [scope for scope in op_scopes(_REPEATED.sub("", path))[1:] if not _NO_LAYER.fullmatch(scope)]
-        return Instruction(opcode, scopes, "transpose(" in path, {k: v for k, v in detail.items() if v})
+        return Instruction(opcode, path, {k: v for k, v in detail.items() if v})
 
     def _parts(self, fusion: Message) -> list[Message]:
         bodies = (self._computations.get(number, []) for number in fusion.integers(_CALLED))
         return [part for body in bodies for part in body if part.text(_OPCODE) not in _PLUMBING]
+
+
+def program_id(module: bytes) -> int:
+    """By which the profile knows it."""
+    return Message(module).integer(_MODULE_ID)
 
 
 def _path(instruction: Message) -> str:

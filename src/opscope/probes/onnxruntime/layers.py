@@ -44,7 +44,7 @@ class Layers:
             path: define_layers(model, [(outer, self._types.get(outer, "")) for outer in _ancestry(path)])
             for path in set(shared)
         }
-        return [layers[path] for path in shared]
+        return [layers[path][-1] for path in shared]
 
     def _path(self, name: str, op_type: str) -> str | None:
         node = self._graph.source_of(name, op_type)
