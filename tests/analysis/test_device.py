@@ -1,7 +1,11 @@
+from random import Random
+
+import numpy as np
 import pytest
 from handmade import Recording, store_of
 from support import SHARED, needs_shared
 
+from opscope.analysis import device
 from opscope.analysis.device import by_device
 from opscope.kinds import SpanKind
 from opscope.sources import load_store
@@ -58,6 +62,25 @@ def test_each_device_of_a_process_has_a_row():
         job.span("gemm", 0, index, SpanKind.KERNEL, track=job.thread("7", f"cuda:{index}"))
     rows = by_device(store_of(job)).rows
     assert [(row["device"], row["compute_us"]) for row in rows] == [("cuda:2", 2), ("cuda:10", 10)]
+
+
+def test_a_long_recording_gives_the_same_figures_slice_by_slice(monkeypatch):
+    job, random = Recording(), Random(1)
+    streams = [job.thread(name, "cuda:0") for name in ("7", "20")]
+    for link in range(1, 61):
+        launch, start = link * 50, link * 50 + random.choice([3, 40, 200])
+        job.span(f"aten::op{link % 3}", launch - 1, launch + 5)
+        job.span("cudaLaunchKernel", launch, launch + 1, SpanKind.API, link=link if link % 7 else 0)
+        kind, end = random.choice(device.WORK), start + random.choice([0, 10, 45, 300])
+        job.span(kind.name, start, end, kind, track=random.choice(streams), link=link)
+    store = store_of(job)
+    whole, (work,) = by_device(store), device.device_work(store)
+    assert whole.rows[0]["compute_us"] * 1000 == work.cover(SpanKind.KERNEL).total
+
+    monkeypatch.setattr(device, "SLICE_ROWS", 7)
+    assert len(list(next(device._devices(store)))) > 5
+    assert by_device(store) == whole
+    np.testing.assert_equal([vars(joined) for joined in device.device_work(store)], [vars(work)])
 
 
 def test_a_cpu_run_says_what_is_missing():

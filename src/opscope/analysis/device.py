@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opscope.analysis.intervals import Intervals, Times, union
 from opscope.analysis.launches import NO_LAUNCH, find_launches
@@ -17,11 +19,12 @@ from opscope.units import counted
 # A shorter gap before a kernel that was already queued is the device's own cost of starting one.
 KERNEL_GAP_NS = 30_000
 WORK = (SpanKind.KERNEL, SpanKind.COPY, SpanKind.COLLECTIVE_KERNEL)
+SLICE_ROWS = 250_000  # the kernels that `by_device` holds in memory at a time
 
 
 @dataclass(frozen=True)
 class DeviceWork:
-    """The kernels and copies that one process ran on one device, ordered by start. There is at least one."""
+    """Kernels and copies that one process ran on one device, ordered by start. There is at least one."""
 
     process: int
     device: str
@@ -39,66 +42,31 @@ class DeviceWork:
 
 
 def device_work(store: Store) -> Iterator[DeviceWork]:
-    """One process at a time, by rank, so that memory does not grow with the number of ranks."""
-    processes = store.dimensions.processes
-    streams: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for number, track in store.dimensions.tracks.items():
-        streams[track.process][track.device or ""].append(number)
-    kinds = np.array([0, *(name.kind for name in store.dimensions.names)], np.int64)
-    is_work = f"name IN (SELECT id FROM names WHERE {one_of('kind', WORK)})"
-    for process in sorted(streams, key=lambda process: (processes[process].rank or 0, process)):
-        threads = streams[process].pop("", [])
-        for device, tracks in sorted(streams[process].items(), key=lambda item: (len(item[0]), item[0])):
-            found = store.columns(
-                f"""SELECT track, name, start, start + dur AS "end", link FROM spans
-                    WHERE {one_of("track", tracks)} AND {is_work}"""
-            )
-            order = np.lexsort([found["track"], found["end"], found["start"]])
-            if len(order):
-                track_of, name, start, end, link = (
-                    found.pop(key)[order].astype(np.int64) for key in [*found]
-                )
-                launched, operator = find_launches(store, threads, link)
-                yield DeviceWork(process, device, track_of, name, kinds[name], start, end, launched, operator)
-
-
-def device_figures(work: DeviceWork) -> Row:
-    """Times are unions over all streams, so kernels that run side by side count once."""
-    window = int(work.end.max() - work.start[0])
-    busy, compute = work.cover(*WORK).total, work.cover(SpanKind.KERNEL)
-    communication = work.cover(SpanKind.COLLECTIVE_KERNEL)
-    overlap = (compute & communication).total
-    return {
-        "window_us": window / 1000,
-        "idle_us": (window - busy) / 1000,
-        "compute_us": compute.total / 1000,
-        "non_compute_us": (busy - compute.total) / 1000,
-        "communication_us": communication.total / 1000,
-        "memory_us": work.cover(SpanKind.COPY).total / 1000,
-        "overlap_us": overlap / 1000,
-        "overlap_share": overlap / communication.total if overlap else 0.0,
-        **_idle_by_cause(work, np.arange(len(work.start))),
-        "count": len(work.start),
-    }
+    """One device at a time, by rank, so that memory does not grow with the number of ranks."""
+    for slices in _devices(store):
+        if pieces := [dict(vars(work)) for work in slices]:
+            whole = pieces[0]
+            for key in [key for key, value in whole.items() if isinstance(value, np.ndarray)]:
+                whole[key] = np.concatenate([piece.pop(key) for piece in pieces])
+            yield DeviceWork(**whole)
 
 
 def by_device(store: Store) -> Result:
     rows, streams, unlaunched = [], [], 0
     kernels: dict[int, list[int]] = defaultdict(lambda: [0, 0])
-    for work in device_work(store):
-        process = store.dimensions.processes[work.process]
-        where = {"rank": process.rank, "process": process.label, "device": work.device}
-        rows.append({**where, **device_figures(work)})
-        streams += [{**where, **stream} for stream in _streams(store, work)]
-        unlaunched += int((work.launched == NO_LAUNCH).sum())
-        pairs, index, counts = np.unique(
-            work.operator << 32 | work.name, return_inverse=True, return_counts=True
-        )
-        totals = np.zeros(len(pairs), np.int64)
-        np.add.at(totals, index, work.end - work.start)
-        for pair, count, total in zip(pairs.tolist(), counts.tolist(), totals.tolist(), strict=True):
-            kernels[pair][0] += count
-            kernels[pair][1] += total
+    for slices in _devices(store):
+        device, by_track = _Device(), defaultdict[int, _Queue](_Queue)
+        for work in slices:
+            device.add(work)
+            for track in np.unique(work.track).tolist():
+                by_track[track].add(work, work.track == track)
+            unlaunched += int((work.launched == NO_LAUNCH).sum())
+            _sum_kernels(work, kernels)
+        if by_track:
+            process = store.dimensions.processes[work.process]
+            where = {"rank": process.rank, "process": process.label, "device": work.device}
+            rows.append({**where, **device.figures()})
+            streams += [{**where, **_stream_row(store, *stream)} for stream in sorted(by_track.items())]
 
     warnings = []
     if not rows:
@@ -114,25 +82,110 @@ def by_device(store: Store) -> Result:
     return Result("device", rows, warnings, {"streams": streams, "kernels": _kernel_rows(store, kernels)})
 
 
-def _idle_by_cause(work: DeviceWork, events: Times) -> Row:
-    """Each gap goes to one cause, judged by the event that ends it."""
-    free_since = np.maximum.accumulate(work.end[events])[:-1]
-    gap = np.maximum(work.start[events[1:]] - free_since, 0)
-    host = work.launched[events[1:]] > free_since
-    short = gap < KERNEL_GAP_NS
-    causes = {"host_wait_us": host, "kernel_wait_us": ~host & short, "other_wait_us": ~host & ~short}
-    return {cause: int(gap[chosen].sum()) / 1000 for cause, chosen in causes.items()}
+def _devices(store: Store) -> Iterator[Iterator[DeviceWork]]:
+    processes = store.dimensions.processes
+    streams: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for number, track in store.dimensions.tracks.items():
+        streams[track.process][track.device or ""].append(number)
+    kinds = np.array([0, *(name.kind for name in store.dimensions.names)], np.int64)
+
+    def slices(process: int, device: str, tracks: list[int], threads: list[int]) -> Iterator[DeviceWork]:
+        here = f"{one_of('track', tracks)} AND name IN (SELECT id FROM names WHERE {one_of('kind', WORK)})"
+        for during in _stretches(store, here):
+            found = store.columns(
+                f'SELECT track, name, start, start + dur AS "end", link FROM spans WHERE {here} AND {during}'
+            )
+            order = np.lexsort([found["track"], found["end"], found["start"]])
+            if len(order):
+                track, name, start, end, link = (found.pop(key)[order].astype(np.int64) for key in [*found])
+                launched, operator = find_launches(store, threads, link)
+                yield DeviceWork(process, device, track, name, kinds[name], start, end, launched, operator)
+
+    for process in sorted(streams, key=lambda process: (processes[process].rank or 0, process)):
+        threads = streams[process].pop("", [])
+        for device, tracks in sorted(streams[process].items(), key=lambda item: (len(item[0]), item[0])):
+            yield slices(process, device, tracks, threads)
 
 
-def _streams(store: Store, work: DeviceWork) -> Iterator[Row]:
-    for track in np.unique(work.track).tolist():
-        events = np.flatnonzero(work.track == track)
-        yield {
-            "stream": store.dimensions.tracks[track].label or store.dimensions.tracks[track].tid,
-            "count": len(events),
-            "busy_us": union(work.start[events], work.end[events]).total / 1000,
-            **_idle_by_cause(work, events),
+def _stretches(store: Store, chosen: str) -> list[str]:
+    """Conditions that cut the chosen spans, in the order of time, into about `SLICE_ROWS` each."""
+    if store.row_counts["spans"] <= SLICE_ROWS:
+        return ["true"]
+    one_in = max(SLICE_ROWS // 100, 1)
+    sample = store.columns(f"SELECT start FROM spans WHERE {chosen} AND hash(rowid) % {one_in} = 0")["start"]
+    inner = np.sort(sample)[:: SLICE_ROWS // one_in][1:].tolist()
+    return [f"start >= {low} AND start < {high}" for low, high in pairwise([-(2**63), *inner, 2**63])]
+
+
+class _Queue:
+    """The running totals of events that are added in the order of their starts."""
+
+    def __init__(self) -> None:
+        self.count = self.busy = 0
+        self.idle = {"host_wait_us": 0, "kernel_wait_us": 0, "other_wait_us": 0}
+        self._free_since = 0
+
+    def add(self, work: DeviceWork, chosen: NDArray[np.bool_]) -> None:
+        start, end = work.start[chosen], work.end[chosen]
+        if not len(start):
+            return
+        free_since = np.maximum.accumulate(np.append(self._free_since if self.count else start[0], end))
+        self._free_since, free_since = int(free_since[-1]), free_since[:-1]
+        self.count += len(start)
+        self.busy += int(np.maximum(end - np.maximum(start, free_since), 0).sum())
+        # Each gap goes to one cause, judged by the event that ends it.
+        gap = np.maximum(start - free_since, 0)
+        host, short = work.launched[chosen] > free_since, gap < KERNEL_GAP_NS
+        for cause, gaps in zip(self.idle, (host, ~host & short, ~host & ~short), strict=True):
+            self.idle[cause] += int(gap[gaps].sum())
+
+    def idle_by_cause(self) -> Row:
+        return {cause: time / 1000 for cause, time in self.idle.items()}
+
+
+class _Device:
+    """Times are unions over all streams, so kernels that run side by side count once."""
+
+    def __init__(self) -> None:
+        compute, communication = (SpanKind.KERNEL,), (SpanKind.COLLECTIVE_KERNEL,)
+        groups = (WORK, compute, communication, compute + communication, (SpanKind.COPY,))
+        self._queues = {kinds: _Queue() for kinds in groups}
+
+    def add(self, work: DeviceWork) -> None:
+        for kinds, queue in self._queues.items():
+            queue.add(work, np.isin(work.kind, kinds))
+
+    def figures(self) -> Row:
+        busy, compute, communication, either, memory = (queue.busy for queue in self._queues.values())
+        everything = self._queues[WORK]
+        idle, overlap = sum(everything.idle.values()), compute + communication - either
+        return {
+            "window_us": (busy + idle) / 1000,
+            "idle_us": idle / 1000,
+            "compute_us": compute / 1000,
+            "non_compute_us": (busy - compute) / 1000,
+            "communication_us": communication / 1000,
+            "memory_us": memory / 1000,
+            "overlap_us": overlap / 1000,
+            "overlap_share": overlap / communication if overlap else 0.0,
+            **everything.idle_by_cause(),
+            "count": everything.count,
         }
+
+
+def _stream_row(store: Store, track: int, queue: _Queue) -> Row:
+    stream = store.dimensions.tracks[track]
+    figures = {"count": queue.count, "busy_us": queue.busy / 1000, **queue.idle_by_cause()}
+    return {"stream": stream.label or stream.tid, **figures}
+
+
+def _sum_kernels(work: DeviceWork, kernels: dict[int, list[int]]) -> None:
+    pairs, index, counts = np.unique(work.operator << 32 | work.name, return_inverse=True, return_counts=True)
+    totals = np.zeros(len(pairs), np.int64)
+    np.add.at(totals, index, work.end - work.start)
+    for pair, count, total in zip(pairs.tolist(), counts.tolist(), totals.tolist(), strict=True):
+        kernels[pair][0] += count
+        kernels[pair][1] += total
 
 
 def _kernel_rows(store: Store, kernels: dict[int, list[int]]) -> list[Row]:

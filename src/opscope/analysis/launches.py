@@ -18,19 +18,27 @@ def find_launches(store: Store, threads: list[int], links: Times) -> tuple[Times
     if not threads or not links.any():
         return launched, operator
     here = one_of("track", threads)
-    calls = store.columns(f"SELECT link, start, track FROM spans WHERE {here} AND link != 0")
+    # Only what these links can reach is read, since a caller may come with a long recording piece by piece.
+    wanted = links[links != 0]
+    calls = store.columns(
+        f"""SELECT link, start, track FROM spans
+            WHERE {here} AND link != 0 AND link BETWEEN {wanted.min()} AND {wanted.max()}"""
+    )
     if not len(calls["link"]):
         return launched, operator
     # A runtime's call and the driver's inside it may share a link. The first of them is the launch.
     order = np.lexsort([calls["start"], calls["link"]])
     call = order[np.minimum(np.searchsorted(calls["link"][order], links), len(order) - 1)]
     known = calls["link"][call] == links
+    if not known.any():
+        return launched, operator
     call = call[known]
     launched[known] = calls["start"][call]
 
     spans = store.columns(
         f"""SELECT track, start, dur, depth, name FROM spans
-            WHERE {here} AND name IN (SELECT id FROM names WHERE {one_of("kind", _LAUNCHERS)})"""
+            WHERE {here} AND start <= {launched[known].max()} AND start + dur >= {launched[known].min()}
+              AND name IN (SELECT id FROM names WHERE {one_of("kind", _LAUNCHERS)})"""
     )
     order = timeline_order(spans["track"], spans["start"], spans["dur"], np.minimum(spans["depth"], 127))
     track, start, dur, name = (spans.pop(key)[order] for key in ("track", "start", "dur", "name"))
