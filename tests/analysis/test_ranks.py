@@ -5,7 +5,7 @@ from handmade import Recording, store_of
 from support import SHARED, needs_shared
 
 from opscope.analysis.ranks import by_rank
-from opscope.kinds import SpanKind
+from opscope.kinds import Phase, SpanKind
 from opscope.sources import load_store
 
 _random = random.Random(0)
@@ -120,3 +120,12 @@ def test_real_nccl_ranks():
     for row in result.rows:
         assert row["wait_us"] + row["transfer_us"] == pytest.approx(row["communication_us"])
     assert "2 of 128 ranks" in result.warnings[0]
+
+
+def test_the_cycles_of_a_schedule_add_up_without_the_time_between_them():
+    cycles = [rank_of(0, ends=[begin + 100, begin + 300]) for begin in (0, 50_000, 50_000)]
+    for job, begin in zip(cycles, (0, 50_000, 50_000), strict=True):  # the third runs beside the second
+        for number in range(3):
+            job.phase(Phase.STEP, begin + 100 * number, begin + 100 * (number + 1), number=number)
+    (row,) = by_rank(store_of(*cycles)).rows
+    assert (row["steps"], row["step_us"], row["window_us"]) == (6, 100, 600)

@@ -1,5 +1,6 @@
 """Which ranks wait in collectives, and which rank they wait for."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +45,7 @@ def by_rank(store: Store) -> Result:
     rank_of = {number: -1 if p.rank is None else p.rank for number, p in store.dimensions.processes.items()}
     ranks = sorted(set(rank_of.values()) - {-1}) or [-1]
     hosts = {p.rank: p.host for p in store.dimensions.processes if p.host}
-    steps = {rank_of[own.process]: own for own in sorted(find_steps(store), key=len)}
+    steps = _steps_by_rank(store, rank_of)
     windows = _windows(store, rank_of)
     blamed = _groups(np.where(times.slowest == parts.rank, -2, times.slowest))
     entries, nothing = _groups(parts.rank), np.zeros(0, np.int64)
@@ -52,7 +53,7 @@ def by_rank(store: Store) -> Result:
         {
             "rank": None if rank < 0 else rank,
             "host": hosts.get(None if rank < 0 else rank),
-            **_pace(steps.get(rank)),
+            **_pace(steps.get(rank, [])),
             "window_us": windows.get(rank, 0) / 1000,
             **_communication(times, entries.get(rank, nothing), windows.get(rank, 0)),
             "caused_wait_us": int(times.wait[blamed.get(rank, nothing)].sum()) / 1000,
@@ -78,19 +79,30 @@ def _groups(keys: Times) -> dict[int, Times]:
 
 
 def _windows(store: Store, rank_of: dict[int, int]) -> dict[int, int]:
-    extents: dict[int, tuple[int, int]] = {}
+    """The time between two recordings of a rank is left out: nothing is known of it."""
+    extents: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for process, first, last in store.rows(
         "SELECT process, min(start), max(start + dur) FROM spans JOIN tracks ON id = track GROUP BY process"
     ):
-        low, high = extents.get(rank_of[process], (first, last))
-        extents[rank_of[process]] = min(low, first), max(high, last)
-    return {rank: high - low for rank, (low, high) in extents.items()}
+        extents[rank_of[process]].append((first, last))
+    return {rank: union(*np.array(own).T).total for rank, own in extents.items()}
 
 
-def _pace(steps: Steps | None) -> Row:
-    if steps is None:
+def _steps_by_rank(store: Store, rank_of: dict[int, int]) -> dict[int, list[Steps]]:
+    """A rank's recordings add up where they follow each other, as the cycles of a profiler's schedule do."""
+    found: dict[int, list[Steps]] = defaultdict(list)
+    for own in sorted(find_steps(store), key=len, reverse=True):
+        kept = found[rank_of[own.process]]
+        if all(own.start[0] >= other.end.max() or own.end.max() <= other.start[0] for other in kept):
+            kept.append(own)
+    return found
+
+
+def _pace(steps: list[Steps]) -> Row:
+    if not steps:
         return {"steps": 0, "step_us": None}
-    return {"steps": len(steps), "step_us": float(np.median(steps.dur[steps.steady])) / 1000}
+    steady = np.concatenate([own.dur[own.steady] for own in steps])
+    return {"steps": sum(map(len, steps)), "step_us": float(np.median(steady)) / 1000}
 
 
 def _split(times: CollectiveTimes, entries: Times) -> Row:
