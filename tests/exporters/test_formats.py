@@ -1,6 +1,7 @@
 import io
 import json
 import pstats
+import queue
 from collections import Counter, defaultdict
 
 import pytest
@@ -8,7 +9,8 @@ from handmade import Recording, store_of
 
 from opscope import OpscopeError
 from opscope.analysis.sql import run_query
-from opscope.exporters import export, speedscope
+from opscope.exporters import export, parquet, speedscope
+from opscope.exporters.extract import Extract
 
 MAIN, WALK = ("/app/train.py", 1, "main"), ("/app/train.py", 1, "walk")
 
@@ -110,3 +112,13 @@ def test_parquet_is_the_sql_table(job, tmp_path):
     assert sorted(rows, key=repr) == sorted(run_query(job, "FROM spans").rows, key=repr)
     export(job, folder / "spans.parquet", slice(0, 1))
     assert len(polars.read_parquet(folder / "spans.parquet")) == 10
+
+
+def test_parquet_reports_the_rows_that_it_has_written(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(parquet, "ROWS_A_TICK", 1)
+    count, reports = job.row_counts["spans"], queue.Queue()
+    with parquet._counting(Extract(job, progress=lambda *report: reports.put(report))) as tick:
+        assert reports.get(timeout=60) == (0, count)
+        assert len(job.rows(f"SELECT start FROM spans WHERE {tick}")) == count
+        assert (count, count) in (reports.get(timeout=60) for _ in range(5000))

@@ -97,5 +97,8 @@ class Extract:
             while rows := cursor.fetchmany(_BATCH):
                 yield from rows
                 self._done += len(rows)
-                if self._progress:
-                    self._progress(min(self._done, self._total), self._total)
+                self.report(self._done)
+
+    def report(self, done: int) -> None:
+        if self._progress:
+            self._progress(min(done, self._total), self._total)
