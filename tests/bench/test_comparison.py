@@ -55,3 +55,13 @@ def test_a_lead_within_the_spread_is_called_doubtful():
     results = [result([8.0, 9, 10, 11, 12], {}), result([7.5, 8.5, 9.5, 10.5, 11.5], {}, mode="hybrid")]
     compare(results)
     assert "Its lead over imperative is within the spread, and may be noise." in lines_of(results)
+
+
+def test_figures_that_a_busy_machine_spoiled_are_called_doubtful():
+    results = [result([0.2] * 5, {"": 20}), result([1.0, 10, 80, 300, 320], {"": 80}, mode="hybrid")]
+    compare(results)
+    text = "\n".join(lines_of(results))
+    assert "0.0025x" in text and "400x as fast as hybrid" in text
+    assert "imperative-b4: it took 100x as long while profiled" in text
+    assert "hybrid-b4: its times vary widely" in text
+    assert "imperative-b4: its times" not in text and "hybrid-b4: it took" not in text

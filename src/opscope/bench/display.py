@@ -1,6 +1,6 @@
 """The comparison that `opscope bench` prints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from opscope.analysis.result import Row
@@ -10,6 +10,8 @@ from opscope.report.terminal import Section
 from opscope.units import counted, format_share, format_time
 
 _FEWEST_FOR_SPREAD = 5
+_WIDE_SPREAD = 0.25
+_FAR_SLOWER = 2
 _MOST_BLOCKS = 10
 _TOP_LAYERS = 3
 
@@ -21,6 +23,7 @@ def comparison_sections(results: Sequence[Row], out_dir: Path) -> list[Section]:
             sections += [_verdict(group), _gains([result for result in group if result["layers"]])]
     notes = [f"{result['name']}: {warning}" for result in results for warning in result["warnings"]]
     for result in results:
+        notes += [f"{result['name']}: {doubt}" for doubt in _doubts(result)]
         if result["error"]:
             notes.append(f"{result['name']}: {result['status']} {result['error']}")
             notes += [f"  Its output is in {out_dir / result['log']}"] if result["log"] else []
@@ -31,13 +34,27 @@ def _time(milliseconds: float) -> str:
     return format_time(milliseconds * 1000)
 
 
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2g}x" if ratio < 0.1 else f"{ratio:,.{0 if ratio >= 100 else 2}f}x"
+
+
+def _spread(result: Row) -> float:
+    return float((result["p75_ms"] - result["p25_ms"]) / 2 / result["median_ms"])
+
+
+def _doubts(result: Row) -> Iterator[str]:
+    if len(result["times_ms"]) >= _FEWEST_FOR_SPREAD and _spread(result) > _WIDE_SPREAD:
+        yield 'its times vary widely. Raise "dry_run", or on a busy machine lower "threads".'
+    if result["layers"] and (ratio := result["layers"][0]["total_ms"] / result["median_ms"]) > _FAR_SLOWER:
+        yield f"it took {_ratio(ratio)} as long while profiled, so its layers' times and gains are rough."
+
+
 def _latencies(results: Sequence[Row]) -> Section:
     def timed(title: str, cell: Callable[[Row], str], optional: int = 0) -> Column:
         return Column(title, lambda row: "-" if row["median_ms"] is None else cell(row), optional=optional)
 
     def spread(row: Row) -> str:
-        half = (row["p75_ms"] - row["p25_ms"]) / 2
-        return f"±{format_share(half / row['median_ms'])}" if len(row["times_ms"]) > 1 else "-"
+        return f"±{format_share(_spread(row))}" if len(row["times_ms"]) > 1 else "-"
 
     columns = [
         column("name", "Case", is_text=True),
@@ -51,7 +68,7 @@ def _latencies(results: Sequence[Row]) -> Section:
     if any(result["peak_device_bytes"] for result in results):
         columns.append(column("peak_device_bytes", "Peak on GPU"))
     if any(result["speedup"] for result in results):
-        columns.append(timed("Speedup", lambda row: f"{row['speedup'] or 1:.2f}x", optional=1))
+        columns.append(timed("Speedup", lambda row: _ratio(row["speedup"] or 1), optional=1))
     columns.append(timed("Set-up", lambda row: _time(row["setup_ms"]), optional=3))
     return Section(f"Time per iteration, with the profiler off{_shared(results)}", columns, results)
 
@@ -85,7 +102,8 @@ def _top_layers(results: Sequence[Row]) -> Section:
 def _verdict(group: Sequence[Row]) -> Section:
     best, *others = sorted(group, key=lambda result: result["median_ms"])
     ratios = [
-        f"{other['median_ms'] / best['median_ms']:.2f}x as fast as {_way(other, group)}" for other in others
+        f"{_ratio(other['median_ms'] / best['median_ms'])} as fast as {_way(other, group)}"
+        for other in others
     ]
     notes = []
     if min(len(result["times_ms"]) for result in group) < _FEWEST_FOR_SPREAD:
