@@ -46,6 +46,12 @@ def test_several_files_of_one_rank_are_told_apart(tmp_path):
     assert labels(load_store([tmp_path])) == [("rank 0", 0), ("rank 0 (file 2)", 0)]
 
 
+def test_the_cycles_of_a_worker_are_named_after_it(tmp_path):
+    for moment in (1798227510034316640, 1798227510636029188):
+        write(tmp_path / f"host_7.{moment}.pt.trace.json", ONE)
+    assert labels(load_store([tmp_path])) == [("host_7", None), ("host_7 (file 2)", None)]
+
+
 def test_a_file_named_twice_counts_once(tmp_path):
     store = load_store([write(tmp_path / "a.json", ONE), tmp_path])
     assert totals(store) == {(None, "a"): (1, 1)}

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from opscope.tables.store import Store
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!local[-_])rank[-_ =]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
+# What torch's `tensorboard_trace_handler` adds to the worker's name: the time of writing.
+_HANDLER_ENDING = re.compile(r"\.[0-9]{13,19}\.pt\.trace\.json(\.gz)?$")
 _MOST_NAMED = 5
 
 
@@ -77,7 +79,7 @@ def load_store(
 def _tell_apart(process: Process, found: Input, labels: Counter[str]) -> None:
     # Where a trace does not state its rank, the name of its file or folder often does.
     if process.rank is None and process.label == found.path.name:
-        process.label = found.name
+        process.label = _HANDLER_ENDING.sub("", found.name) or found.name
         if ranks := _RANK_IN_NAME.findall(found.name):
             process.rank = int(ranks[-1])
             process.label = f"rank {process.rank}"
