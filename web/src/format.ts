@@ -33,7 +33,7 @@ export function format(value: number | string | null | undefined, unit: Unit): s
     case "share":
       return `${fixed(value * 100, 1)}%`;
     case "ratio":
-      return `${fixed(value, 2)}×`;
+      return `${value < 0.1 ? value.toPrecision(2) : fixed(value, 2)}×`;
     case "flops":
       return value ? flops(value) : "–";
     case "flops_per_s":

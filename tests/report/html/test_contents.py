@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from handmade import EPOCH, Recording, store_of
 from pages import blocks_of, data_of, job, training_store
+from trace_files import load, span
 
 from opscope.analysis.call_tree import call_tree
 from opscope.kinds import Origin, Phase, SpanKind
@@ -149,3 +150,23 @@ def test_source_is_quoted_only_from_the_file_that_ran(tmp_path, case):
     assert SourceLines(store_of(run)).text(str(file), 2) == (
         "loss.backward()" if case == "as it ran" else None
     )
+
+
+def test_imported_python_calls_are_drawn_once_and_are_no_operators(tmp_path):
+    events = [
+        span("train.py(3): main", 0, 100, cat="python_function"),
+        span("aten::mm", 10, 20, cat="cpu_op"),
+    ]
+    views = contents(load(tmp_path, events))
+    (drawn,) = blocks_of(views["Timeline"], "timeline")
+    assert names_drawn(drawn) == {"main", "aten::mm"}
+    assert "train.py(3)" not in str(views["Overview"])
+    assert "train.py(3)" in str(views["Operators"])
+
+
+def test_the_files_of_one_rank_are_told_apart_in_the_heat_map():
+    cycles = [Recording(rank=rank) for rank in (0, 0, 1)]
+    for run in cycles:
+        run.phase(Phase.STEP, 0, 1000)
+    heat_map = next(blocks_of(contents(store_of(*cycles))["Ranks"], "heatmap"))
+    assert heat_map["rows"] == ["rank 0", "rank 0 #2", "rank 1"]

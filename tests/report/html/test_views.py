@@ -11,6 +11,7 @@ from trace_files import load, span
 from opscope.analysis.diff import Comparison, Side
 from opscope.analysis.findings import explain
 from opscope.analysis.operators import by_name
+from opscope.kinds import LayerCall
 from opscope.report.grid import format_value
 from opscope.report.html import blocks, write_report
 from opscope.report.html.bench_page import write_bench_page
@@ -273,3 +274,17 @@ def test_other_tools_traces(show, source, view, text):
     texts = tour(show(load_store([SHARED / "traces" / source])))
     assert list(texts) == VIEWS
     assert text in texts[view]
+
+
+def test_the_widest_layer_table_stays_inside_its_card(show):
+    run = Recording()
+    model = run.layer("", type="DistributedDataParallel")
+    layer = run.layer("TransformerEncoder_0.TransformerEncoderLayer_0", model, "TransformerEncoderLayer")
+    run.layer_call(layer, 0, 12_300)
+    run.layer_call(layer, 20_000, 32_300, LayerCall.BACKWARD)
+    run.layer_call(layer, 100, 12_400, LayerCall.FORWARD_PIECE, track=run.thread("stream 7", "cuda:0"))
+    run.span("aten::mm", 0, 100, detail={"dims": [[999, 999]] * 2, "types": ["float"] * 2}, layer=layer)
+    run.tensor(12_345_678, 5, layer=layer)
+    card = show(store_of(run), "Layers").get_by_role("region", name="Layers", exact=True)
+    expect(card.locator("th")).to_have_count(11)
+    assert card.evaluate("(card) => card.scrollWidth - card.clientWidth") == 0

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 
 from opscope.analysis.selection import Window
 from opscope.exporters.extract import Extract
+from opscope.kinds import SpanKind
 from opscope.tables.store import Store
 
 NESTED_TABLES = ("spans", "phases", "layer_calls", "calls")
+# An imported Python call is a span too. It has its own lane, and would bury the operators in theirs.
+IS_PYTHON = f"name IN (SELECT id FROM raw.names WHERE kind = {SpanKind.PYTHON:d})"
 # A part of one of these would mislead, so each is drawn whole or not at all.
 _ALL_OR_NOTHING = {
     "samples": "Python samples",
@@ -27,9 +30,10 @@ class Excerpt(Extract):
         for table in (*NESTED_TABLES, *_ALL_OR_NOTHING):
             # One more than is drawn, which tells that there were too many.
             order = "ORDER BY dur DESC, start" if table in NESTED_TABLES else ""
+            repeated = f"WHERE NOT {IS_PYTHON}" if table == "spans" else ""
             ((count,),) = store.rows(
                 f"CREATE OR REPLACE TABLE {self.table(table)} AS "
-                f"FROM {super().table(table)} {order} LIMIT {most + 1}"
+                f"FROM {super().table(table)} {repeated} {order} LIMIT {most + 1}"
             )
             if count > most and table in _ALL_OR_NOTHING:
                 store.rows(f"DELETE FROM {self.table(table)}")

@@ -48,8 +48,9 @@ def _tree(subject: Subject, result: Result, about: str, room: int) -> Block:
     rows = top_rows(result, fitting(columns, heaviest, room))
     notes = [about, *left_out(len(result.rows) - len(rows), "lighter layer", subject.all_rows("layer"))]
     if (attributed := result.extra["backward_attributed_share"]) is not None:
-        rest = format_time(result.extra["backward_unattributed_us"])
-        notes.append(f"{format_share(attributed)} of backward time is in these layers, and {rest} in none.")
+        outside = result.extra["backward_unattributed_us"]
+        rest = f", and {format_time(outside)} in none" if outside else ""
+        notes.append(f"{format_share(attributed)} of backward time is in these layers{rest}.")
     if "device_us" in rows[0]:
         notes.append("Device is the time of a layer's kernels. The other times are the host's.")
     tree = table(columns, rows, room=room, search="layers", notes=[*notes, *result.warnings])

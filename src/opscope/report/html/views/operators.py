@@ -5,6 +5,7 @@ from collections import defaultdict
 from opscope.analysis.operators import by_name
 from opscope.analysis.result import Result, Row
 from opscope.analysis.shapes import by_shape
+from opscope.kinds import SpanKind
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block, size_of
 from opscope.report.html.subject import Scope, Subject
@@ -34,6 +35,10 @@ def glance(subject: Subject) -> list[Block]:
     rows = subject.store.derived(by_name).rows
     whole = sum(row["self_us"] for row in rows)
     columns = [text("Name", "name"), column("self_us"), share("Share", "self_us", whole, bar="forward")]
+    calls = {
+        (name.category, name.name) for name in subject.store.dimensions.names if name.kind == SpanKind.PYTHON
+    }
+    rows = [row for row in rows if (row["category"], row["name"]) not in calls]
     top = table(columns, rows[:GLANCE_ROWS])
     return [blocks.card("Slowest operators", top, more="Operators")] if rows else []
 

@@ -1,5 +1,6 @@
 """Each rank's steps and collectives, and what each device did."""
 
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -56,6 +57,10 @@ def _heat_maps(subject: Subject) -> list[Block]:
         np.maximum.at(slowest, np.searchsorted(numbers, steps.number), steps.dur)
     chosen, run = slowest_of_each(slowest, min(_MOST_COLUMNS, _MOST_CELLS // len(found)))
     shown = numbers[chosen]
+    labels, files = [], Counter[int | None]()  # a profiler's schedule writes several files for a rank
+    for rank in (processes[steps.process].rank for steps in found):
+        files[rank] += 1
+        labels.append(f"rank {rank}" + (f" #{files[rank]}" if files[rank] > 1 else ""))
 
     def heat_map(label: str, measure: Callable[[Steps], Times]) -> list[Block]:
         rows, steady = [], []
@@ -65,7 +70,6 @@ def _heat_maps(subject: Subject) -> list[Block]:
             rows.append([by_number.get(number) for number in shown.tolist()])
             steady += [float(times[steps.steady].min()), float(times[steps.steady].max())]
         low, high = min(steady), max(steady)
-        labels = [f"rank {processes[steps.process].rank}" for steps in found]
         scale = [low, max(high, low * (1 + _LEAST_RANGE))]
         block = {"label": label, "rows": labels, "steps": shown.tolist(), "values": rows, "range": scale}
         return [{"type": "heatmap", **block}] if high else []

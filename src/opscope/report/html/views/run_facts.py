@@ -9,6 +9,15 @@ from opscope.report.html.blocks import Block
 from opscope.report.html.subject import Subject
 
 _MOST_LISTED = 8
+_WRITERS: dict[object, str | None] = {
+    "opscope": None,
+    "kineto": "torch.profiler",
+    "xprof": "The profiler of JAX or TensorFlow",
+    "onnxruntime": "ONNX Runtime",
+    "mxnet": "MXNet",
+    "viztracer": "VizTracer",
+    "chrome": "A trace in Chrome's format",
+}
 
 
 def cards(subject: Subject) -> list[Block]:
@@ -19,7 +28,7 @@ def cards(subject: Subject) -> list[Block]:
     options = [info.get("options") or {} for info in infos]
     facts = [
         ("Command", shlex.join(map(str, commands[0])) if commands else None),
-        ("Read from", _listed(info.get("format") for info in infos if info.get("format") != "opscope")),
+        ("Read from", _listed(_WRITERS.get(info.get("format"), info.get("format")) for info in infos)),
         ("Processes", _listed(process.label for process in processes)),
         ("Hosts", _listed(process.host for process in processes)),
         ("Devices", _listed(track.device for track in dimensions.tracks)),

@@ -10,7 +10,7 @@ from opscope.analysis.steps import find_steps
 from opscope.exporters.windows import step_windows
 from opscope.report.html import blocks
 from opscope.report.html.blocks import Block
-from opscope.report.html.excerpt import NESTED_TABLES, Excerpt
+from opscope.report.html.excerpt import IS_PYTHON, NESTED_TABLES, Excerpt
 from opscope.report.html.lanes import timeline_blocks
 from opscope.report.html.subject import Subject
 from opscope.report.html.tables import left_out
@@ -34,6 +34,7 @@ class _Step(NamedTuple):
 def view(subject: Subject) -> list[Block]:
     store = subject.store
     events = sum(store.row_counts[table] for table in NESTED_TABLES)
+    events -= store.rows(f"SELECT count(*) FROM spans WHERE {IS_PYTHON}")[0][0]
     if not events and not any(store.row_counts[table] for table in ("samples", "marks", "counters")):
         how = "Operators, layers, opscope.span() and sampled Python stacks all show here, once recorded."
         return [blocks.empty("Nothing to draw", [how])]
