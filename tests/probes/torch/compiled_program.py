@@ -134,4 +134,34 @@ with opscope.profile("exported"):
 with opscope.profile("exported earlier"), torch.no_grad():
     facts["exported is equal"] = torch.equal(exported(X), exported(X))
 
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pre, self.yes, self.no = nn.ReLU(), nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return torch.cond(x[0, 0] > 0, self.yes, self.no, (self.pre(x),))
+
+
+class Frozen(Block):
+    @torch.no_grad()
+    def forward(self, x):
+        return super().forward(x)
+
+
+ROWS = X[0]
+for name, backend, fusion in (
+    ("branches", "inductor", "keep"),
+    ("uncompiled branches", "aot_eager", "keep"),
+    ("split branches", "inductor", "split"),
+):
+    torch.compiler.reset()
+    with opscope.profile(name, fusion=fusion), torch.no_grad():
+        model = torch.compile(nn.Sequential(Branching()), backend=backend)
+        model(ROWS), model(-ROWS), model(-ROWS)
+
+with opscope.profile("exported blocks"):
+    torch.export.export(nn.Sequential(Block(), Frozen()), (X,)).module()(X)
+
 print(json.dumps(facts))

@@ -7,7 +7,8 @@ from support import python
 
 import opscope
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
+sites = pytest.importorskip("opscope.probes.torch.sites")
 
 PROGRAM = Path(__file__).with_name("compiled_program.py")
 
@@ -70,6 +71,45 @@ def test_a_kernel_used_twice_names_its_sources_and_each_callers_layer(run):
     assert all("aten::native_layer_norm" in kernel["args"] for kernel in forward)
     assert {kernel["kind"] for kernel in run.kernels("fresh")} == {"graph_operator"}
     assert any("estimates" in note["text"] for note in run.notes("fresh", "warning"))
+
+
+def test_a_fused_kernels_time_goes_whole_to_its_layers_in_fixed_shares(run):
+    shares = []
+    for kernel in run.kernels("fresh"):
+        if "aten::relu" in json.loads(kernel["args"])["sources"]:
+            start, duration = kernel["start_us"], kernel["duration_us"]
+            query = f"SELECT name, self_us FROM layers WHERE start_us BETWEEN {start} AND {start + duration}"
+            parts = {row["name"]: row["self_us"] for row in run.load("fresh").sql(query) if row["self_us"]}
+            assert parts.keys() == {f"{kernel['layer']}.norm", f"{kernel['layer']}.act"}
+            assert sum(parts.values()) == pytest.approx(duration, abs=0.01)
+            shares.append(parts[f"{kernel['layer']}.act"] / duration)
+    assert shares == pytest.approx([shares[0]] * 6, abs=0.01)
+
+
+def test_the_loops_of_a_kernel_weigh_by_their_bytes_and_views_weigh_nothing():
+    graph, aten = torch.fx.Graph(), torch.ops.aten
+    nodes = {}
+    for path, operator in {"a": aten.sin, "b": aten.cos, "c": aten.exp, "view": aten.t}.items():
+        nodes[path] = graph.call_function(operator.default)
+        nodes[path].meta["nn_module_stack"] = {path: (path, "Layer")}
+    mark = sites.mark_for(
+        [([nodes["a"], nodes["b"], nodes["view"]], 600), ([nodes["c"]], 200)], is_fused=True
+    )
+    (site,) = sites.list_inductor_graph(mark, {}).sites
+    assert site.stacks == {(("a", 0),): 375, (("b", 0),): 375, (("c", 0),): 250}
+
+
+@pytest.mark.parametrize("capture", ["branches", "uncompiled branches", "split branches"])
+def test_each_branch_of_a_cond_keeps_its_layers_and_counts(run, capture):
+    found = {name: row["count"] for name, row in run.layers(capture).items()}
+    assert found == {"": 3, "0": 3, "0.pre": 3, "0.yes": 2, "0.no": 1}
+
+
+def test_the_parts_that_export_adds_are_no_layers(run):
+    names = {"", *(f"{block}{part}" for block in "01" for part in ("", ".fc", ".norm", ".act"))}
+    assert {name: row["count"] for name, row in run.layers("exported blocks").items()} == dict.fromkeys(
+        names, 1
+    )
 
 
 def test_a_product_is_not_shared_with_the_layer_that_made_its_input(run):

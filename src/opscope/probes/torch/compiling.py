@@ -5,6 +5,7 @@ import functools
 import gc
 import re
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -43,13 +44,29 @@ class ExportProbe(Probe):
         self.patch(program, "run_decompositions", _compiling("torch.export")(program.run_decompositions))
 
 
+class _Uncompiled(threading.local):
+    """A stance for Dynamo that a thread can leave for a while."""
+
+    stance, backend, skip_guard_eval_unsafe = "force_eager", None, False
+
+    def lift(self) -> Callable[[], None]:
+        """Until the end of the compiled call, at which the result is called."""
+        before, self.stance = self.stance, "default"
+
+        def end() -> None:
+            self.stance = before
+            _native.end_compiled_call()
+
+        return end
+
+
 class DynamoProbe(Probe):
     """None of this is seen by Dynamo's tracing or its guards, so it breaks no graph and recompiles none."""
 
     def __init__(self) -> None:
         super().__init__()
         self._frames = sys.modules["torch._dynamo.eval_frame"]
-        self._stances: tuple[object, object] | None = None  # the program's and ours, while fusion is split
+        self._stances: tuple[object, _Uncompiled] | None = None  # the program's and ours, under split
         self._hooks: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
         self._time_compiles()
         self._note_recompiles()
@@ -58,7 +75,7 @@ class DynamoProbe(Probe):
     def configure(self, wanted: Wanted) -> None:
         split = wanted.split_fusion and bool(wanted.features)
         if split and self._stances is None:
-            eager = self._frames.DynamoStance("force_eager")
+            eager = _Uncompiled()
             self._stances = self._frames._set_stance(eager), eager
         elif not split and self._stances is not None:
             (theirs, ours), self._stances = self._stances, None
@@ -128,7 +145,10 @@ class DynamoProbe(Probe):
             nonlocal name
             if name is None:
                 name = _phase_name(sys._getframe(1))
-            _native.begin_compiled_call(name, self._stances is not None)
+            stances = self._stances
+            _native.begin_compiled_call(name, stances is not None)
+            if stances and _must_trace(context):
+                return stances[1].lift()
             return _native.end_compiled_call
 
         context.enter_exit_hooks.append(enter)
@@ -137,6 +157,12 @@ class DynamoProbe(Probe):
     def _unhook(self) -> None:
         for context, hook in list(self._hooks.items()):
             context.enter_exit_hooks = [other for other in context.enter_exit_hooks if other is not hook]
+
+
+def _must_trace(context: Any) -> bool:
+    """Exporting, and operators such as `torch.cond`, fail without Dynamo. They have it fuse nothing."""
+    is_for_operator = getattr(sys.modules.get("torch._higher_order_ops.utils"), "_in_hop_compile", bool)
+    return bool(getattr(context, "export", False) or is_for_operator())
 
 
 def _phase_name(frame: FrameType | None) -> int:

@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.nn import Module
 
 from opscope import _native
 from opscope.probes.torch.naming import ModuleNames, exported_types, uncompiled
-from opscope.probes.torch.sites import Listing, Stack
+from opscope.probes.torch.sites import Listing, Site, Stack, plain_path
 from opscope.recorder import events, notes
 
 SHARED_TIME = (
@@ -53,7 +53,9 @@ def traced_identities(values: Mapping[Variable, Any], caller: Module | None) -> 
 
 def exported_identities(root: Module) -> IdentityOf:
     """For an exported module, whose layers live on only as names."""
-    types, place = exported_types(root), ModuleNames.latest.place_of(root)
+    place = ModuleNames.latest.place_of(root)
+    parts = root.modules() if exported_types(root) else ()
+    types = {plain_path(path): kind for part in parts for path, kind in exported_types(part).items()}
 
     def identity_of(path: str) -> int:
         if place is None or not path or path not in types:
@@ -92,12 +94,17 @@ class SitePlanner:
         self._begun: set[tuple[int, int]] = set()
 
     def plan(self, listing: Listing) -> list[PlannedSite]:
-        return [self._site(site.sources, site.stacks) for site in listing.sites]
+        self._count_elsewhere(listing.begun)
+        return [self._site(site) for site in listing.sites]
 
-    def _site(self, sources: list[str], stacks: dict[Stack, int]) -> PlannedSite:
+    def _count_elsewhere(self, stacks: Iterable[Stack]) -> None:
+        self._begun.update(call for stack in stacks for call in self._chain(stack)[1])
+
+    def _site(self, site: Site) -> PlannedSite:
+        self._count_elsewhere(site.inside)
         weights: Counter[tuple[int, int]] = Counter()
         chains = []
-        for stack, weight in stacks.items():
+        for stack, weight in site.stacks.items():
             calls = self._chain(stack)[1]
             chains.append([layer for layer, _ in calls])
             weights.update(dict.fromkeys(calls, 0))
@@ -109,7 +116,7 @@ class SitePlanner:
         if len({layer for layer, weight, _ in shares if weight}) > 1:
             notes.note("warning", text=SHARED_TIME, lost=False)
         common = [level[0] for level in zip(*chains, strict=False) if len(set(level)) == 1]
-        detail = events.define_detail({"sources": sources}) if sources else 0
+        detail = events.define_detail({"sources": site.sources}) if site.sources else 0
         return common[-1] if common else 0, detail, shares if any(chains) else []
 
     def _chain(self, stack: Stack) -> tuple[int, list[tuple[int, int]]]:

@@ -28,6 +28,7 @@ UNMARKED = (
     "layers whose weights they use, and layers without weights have no rows. For all of them, begin "
     "recording before the first call (paused if need be) or use --fusion split."
 )
+_INPUT_CHECKS = "_guards_fn"  # a child of an exported module
 _MOST_PLANS = 256  # of one graph
 
 
@@ -47,6 +48,9 @@ class GraphProbe(Probe):
         self._graphs: dict[int, _Graph] = {}  # by id, since Inductor's are unhashable
         self._callers: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()  # by layer
         self._models: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()  # by id
+        self._subgraphs: weakref.WeakKeyDictionary[GraphModule, sites.Surroundings] = (
+            weakref.WeakKeyDictionary()
+        )
         self._features = Feature.NONE
         self._timed: list[weakref.ref[Any]] = []
         _native.describe_graphs_with(self._describe)
@@ -90,9 +94,9 @@ class GraphProbe(Probe):
             graph = self._read(subject)
         if graph is None:
             return
-        if subject is caller:
-            name = f"exported graph: {exported_types(subject).get('', 'GraphModule')}"
-            answer[0] = _plan(graph.listing, name, graph_layers.exported_identities(subject), caller)
+        if isinstance(caller, GraphModule) and any(part is subject for part in caller.modules()):
+            name = f"exported graph: {exported_types(caller).get('', 'GraphModule')}"
+            answer[0] = _plan(graph.listing, name, graph_layers.exported_identities(caller), caller)
             return
         call = find_call(caller)
         if call.frame is None:
@@ -118,7 +122,13 @@ class GraphProbe(Probe):
         if isinstance(subject, GraphModule):
             if not has_example_values(subject):
                 return None
-            listing = sites.list_fx_graph(subject)
+            listing, subgraphs = sites.list_fx_graph(
+                subject, self._subgraphs.get(subject, sites.Surroundings())
+            )
+            self._subgraphs.update(subgraphs)
+            for name, part in subject.named_children():
+                if part in self._subgraphs or name == _INPUT_CHECKS:
+                    _native.name_object(part, 0, 0, False)  # no layer of the program's
         else:
             module = sys.modules.get(f"torch._inductor.runtime.compile_tasks.{subject.cache_key}")
             namespace = getattr(subject.current_callable, "__globals__", {})

@@ -12,7 +12,7 @@ from opscope.probes.guard import guarded
 from opscope.probes.imports import after_import
 from opscope.probes.torch.sites import mark_for, stack_of
 
-_MARKS_VERSION = 5
+_MARKS_VERSION = 6
 
 
 class InductorProbe(Probe):
@@ -71,8 +71,12 @@ def _write_mark(schedule: Any, is_fused: bool) -> None:
     if graph.cpp_wrapper or getattr(graph, "fx_wrapper", False):  # neither runs as Python source
         return
     parts = [part for item in schedule if hasattr(item, "get_nodes") for part in item.get_nodes()]
+    # What is made inside a branch or a loop also lists the nodes around that.
     loops = [
-        (part.node.origins, part.get_read_write_buffers_sizes() if is_fused else 1)
+        (
+            [node for node in part.node.origins if node.graph is graph.graph],
+            part.get_read_write_buffers_sizes() if is_fused else 1,
+        )
         for part in parts
         if part.node is not None
     ]

@@ -14,6 +14,9 @@ MARK = "# opscope: "
 
 _KERNEL_CALL = re.compile(r"\s+((?:cpp|triton)_\w+?)(?:\.run)?\(")
 _OPERATOR_CALL = re.compile(r"\s+(?:\w+ = )?(?:extern_kernels|torch\.ops|aten)\.")
+_FUNCTION = re.compile(r"(?:    )?def (\w+)\(")
+_OUTERMOST_FUNCTION = re.compile(r"call|partition_\d+")
+_EXPORT_ROOT = "_export_root"  # that a strict export leaves in the paths of its subgraphs
 _FUSED_NAME = re.compile(r"_fused_(\w+)_\d+$")
 
 # The calls of modules around an operator, outermost first: each one's path, and which call of it this is.
@@ -26,12 +29,21 @@ class Site(NamedTuple):
     sources: list[str]
     stacks: dict[Stack, int]  # with the weight of each in its time
     call: str = ""  # its line of code, where it has no mark
+    inside: frozenset[Stack] = frozenset()  # the calls in the subgraphs that it runs, which count them
+
+
+class Surroundings(NamedTuple):
+    """Of a subgraph: a branch, the body of a loop, or a block under `no_grad`."""
+
+    stack: Stack = ()  # for its operators that have none
+    begun: frozenset[Stack] = frozenset()  # the calls that were under way before it
 
 
 class Listing(NamedTuple):
     sites: list[Site]
     lines: dict[int, int]  # the index of each line's site
     codes: list[CodeType]
+    begun: frozenset[Stack] = frozenset()
 
     def sites_by_instruction(self) -> list[tuple[CodeType, list[int]]]:
         return [(code, list(self._instructions(code))) for code in self.codes]
@@ -43,7 +55,15 @@ class Listing(NamedTuple):
 
 def stack_of(node: Any) -> Stack:
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    return tuple((str(path), _call_number(str(key))) for key, (path, _type) in modules.items())
+    return tuple(
+        (plain_path(path), _call_number(str(key)))
+        for key, (path, _type) in modules.items()
+        if path != _EXPORT_ROOT
+    )
+
+
+def plain_path(path: object) -> str:
+    return str(path).removeprefix(f"{_EXPORT_ROOT}.")
 
 
 def _call_number(key: str) -> int:
@@ -62,7 +82,7 @@ def mark_for(loops: Iterable[tuple[Iterable[Any], int]], is_fused: bool) -> str:
     moved: defaultdict[Stack, float] = defaultdict(float)
     for nodes, size in loops:
         calls = _calls(nodes)
-        working = ([node for node in calls if not node.target.is_view] or calls)[own]
+        working = ([node for node in calls if not getattr(node.target, "is_view", False)] or calls)[own]
         sources.update(_operator_name(node.meta.get("original_aten") or node.target) for node in working)
         if is_fused and not calls:  # a copy of an input into the layout that its user wants
             working = _calls(user for node in nodes for user in node.users)[:1]
@@ -76,23 +96,49 @@ def mark_for(loops: Iterable[tuple[Iterable[Any], int]], is_fused: bool) -> str:
 
 
 def _calls(nodes: Iterable[Any]) -> list[Any]:
-    return sorted(node for node in nodes if node.op == "call_function" and hasattr(node.target, "is_view"))
+    return sorted(node for node in nodes if isinstance(node.target, torch._ops.OperatorBase))
 
 
 def _operator_name(operator: Any) -> str:
     return str(operator.name()).partition(".")[0] if hasattr(operator, "name") else str(operator)
 
 
-def list_fx_graph(module: Any) -> Listing:
+def list_fx_graph(module: Any, around: Surroundings) -> tuple[Listing, list[tuple[Any, Surroundings]]]:
+    """With its subgraphs."""
     forward = vars(type(module))["forward"]
-    listing = Listing([], {}, [getattr(forward, "func", forward).__code__])
+    listing = Listing([], {}, [getattr(forward, "func", forward).__code__], around.begun)
+    begun, subgraphs = set(around.begun), []
     nodes = {node.name: node for node in module.graph.nodes if node.op in ("call_function", "call_method")}
     for number, line in enumerate(module.code.split("\n"), 1):
         node = nodes.get(line.partition(" = ")[0].partition(":")[0].strip())
         if node is not None and getattr(node.target, "__name__", "") != "getitem":
             listing.lines[number] = len(listing.sites)
-            listing.sites.append(Site([], {stack_of(node): 1}))
-    return listing
+            stack = stack_of(node) or around.stack
+            inside: set[Stack] = set()
+            for subgraph in _subgraphs_of(node, module):
+                calls = _calls_in(subgraph, stack)
+                subgraphs.append((subgraph, Surroundings(stack, frozenset(calls & begun))))
+                inside |= calls
+            listing.sites.append(Site([], {stack: 1}, inside=frozenset(inside)))
+            begun.update(_calls_around(stack), inside)
+    return listing, subgraphs
+
+
+def _subgraphs_of(node: Any, module: Any) -> list[Any]:
+    parts = (module._modules.get(given.target) for given in node.all_input_nodes if given.op == "get_attr")
+    return [part for part in parts if isinstance(part, torch.fx.GraphModule)]
+
+
+def _calls_in(subgraph: Any, otherwise: Stack) -> set[Stack]:
+    graphs = (part.graph for part in subgraph.modules() if isinstance(part, torch.fx.GraphModule))
+    stacks = {
+        stack_of(node) or otherwise for graph in graphs for node in graph.nodes if node.op.startswith("call")
+    }
+    return {call for stack in stacks for call in _calls_around(stack)}
+
+
+def _calls_around(stack: Stack) -> list[Stack]:
+    return [stack[: depth + 1] for depth in range(len(stack))]
 
 
 def list_inductor_graph(source: str, namespace: dict[str, Any]) -> Listing:
@@ -100,7 +146,7 @@ def list_inductor_graph(source: str, namespace: dict[str, Any]) -> Listing:
     listing = Listing([], {}, list(_codes_in(namespace)))
     is_marked = MARK in source
     allocations: list[int] = []
-    for number, line in enumerate(source.split("\n"), 1):
+    for number, line in _subgraphs_last(source):
         if line.lstrip().startswith(MARK):
             sources, stacks = json.loads(line.lstrip().removeprefix(MARK))
             listing.sites.append(Site(sources, {tuple(map(tuple, stack)): n for stack, n in stacks}))
@@ -118,6 +164,16 @@ def list_inductor_graph(source: str, namespace: dict[str, Any]) -> Listing:
         listing.lines.update(dict.fromkeys([*allocations, number], len(listing.sites) - 1))
         allocations.clear()
     return listing
+
+
+def _subgraphs_last(source: str) -> list[tuple[int, str]]:
+    """Numbered lines. A module's call is counted at its first site, which must not lie in a branch or loop."""
+    lines, is_subgraph = [], False
+    for number, line in enumerate(source.split("\n"), 1):
+        if function := _FUNCTION.match(line):
+            is_subgraph = not _OUTERMOST_FUNCTION.fullmatch(function[1])
+        lines.append((is_subgraph, number, line))
+    return [(number, line) for _, number, line in sorted(lines)]
 
 
 def _codes_in(namespace: dict[str, Any]) -> Iterator[CodeType]:
