@@ -36,5 +36,19 @@ def chain(length, name="sin"):
     )
 
 
+def loop(turns):
+    def end(name, kind, shape=()):
+        return helper.make_tensor_value_info(name, kind, shape)
+
+    state = [end(name, TensorProto.FLOAT, [None, 16]) for name in ("before", "after")]
+    go_on = end("go_on", TensorProto.BOOL)
+    cell = [helper.make_node("Sin", ["before"], ["after"], "/decoder/cell/Sin")]
+    body = helper.make_graph(
+        cell, "body", [end("turn", TensorProto.INT64), go_on, state[0]], [go_on, state[1]]
+    )
+    node = helper.make_node("Loop", ["turns", "", "x"], ["y"], "/decoder/Loop", body=body)
+    return _model([node], [numpy_helper.from_array(np.array(turns), "turns")])
+
+
 def noise():
     return _model([helper.make_node("RandomNormalLike", ["x"], ["y"], "noise", seed=1.0)])

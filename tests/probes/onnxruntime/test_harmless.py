@@ -147,6 +147,33 @@ def test_weights_outside_the_model_are_never_read_anew_once_changed(capture, tmp
         assert "a file of its weights" in losses(capture)
 
 
+def test_weights_lent_by_the_program_are_never_read_anew(capture):
+    options, array = onnxruntime.SessionOptions(), np.ones((16, 16), np.float32)
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    options.add_initializer("fc.weight", value)
+    with opscope.profile(capture) as recording:
+        session, plain = InferenceSession(dense(), options), InferenceSession(dense())
+        array[:] = 0  # the session has packed a copy of its own
+        expected = session.run(None, FEED)[0]
+        recording.stats()
+        assert np.array_equal(session.run(None, FEED)[0], expected)
+    assert "add_initializer" in losses(capture)
+    # Finding that out leaves the options of a session as they were.
+    plain.get_session_options().add_initializer("fc.weight", value)
+    options.add_initializer("fc.bias", value)
+
+
+def test_options_that_come_from_the_model_hold(capture, monkeypatch):
+    model = onnx.load_from_string(dense())
+    settings = {"session_options": {"graph_optimization_level": 1}}
+    onnx.helper.set_model_props(model, {"ort_config": json.dumps(settings)})
+    monkeypatch.setenv("ORT_LOAD_CONFIG_FROM_MODEL", "1")
+    with opscope.profile(capture):
+        InferenceSession(model.SerializeToString()).run(None, FEED)
+    assert counts(capture)["/act/Relu"] == 1  # which the default level would fuse
+    assert opscope.load(capture).store.complete
+
+
 def test_a_session_does_not_profile_itself_during_a_pause(capture):
     def open_profiles():
         files = (os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
@@ -172,10 +199,13 @@ def test_a_run_that_bypasses_the_python_session_is_reported(capture):
     assert "model is unknown" in losses(capture)
 
 
-def test_random_numbers_go_on_as_they_would(capture):
-    plain = InferenceSession(noise())
+@pytest.mark.parametrize("ending", ["onnx", "ort"])
+def test_random_numbers_go_on_as_they_would(capture, tmp_path, ending):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = path = str(tmp_path / f"net.{ending}")
+    plain = InferenceSession(noise(), options)
     with opscope.profile(capture) as recording:
-        session = InferenceSession(noise())
+        session = InferenceSession(path)
         results = [session.run(None, FEED)[0]]
         recording.stats()
         results.append(session.run(None, FEED)[0])

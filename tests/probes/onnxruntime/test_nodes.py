@@ -7,7 +7,7 @@ import time
 import numpy as np
 import onnxruntime
 import pytest
-from onnx_models import FEED, chain, dense
+from onnx_models import FEED, chain, dense, loop
 from onnxruntime import InferenceSession
 from recorded import counts, rows
 
@@ -104,6 +104,14 @@ def test_profile_symbolic_selects(tmp_path, symbolic):
     profiler.dump()
     names = {event["name"] for event in json.loads((tmp_path / "profile.json").read_text())["traceEvents"]}
     assert ("sin0" in names) == symbolic
+
+
+def test_a_layer_around_a_loop_counts_its_own_calls(capture):
+    session = InferenceSession(loop(turns=5))
+    with opscope.profile(capture):
+        session.run(None, FEED), session.run(None, FEED)
+    found = {row["name"]: row["count"] for row in opscope.load(capture).stats("layer")}
+    assert found == {"": 2, "decoder": 2, "decoder.cell": 10}
 
 
 def test_every_way_to_run(capture):

@@ -1,6 +1,5 @@
 """The graph in a model's file, and which of its nodes a node of the optimised graph stands for."""
 
-import functools
 import re
 from collections import deque
 from typing import NamedTuple
@@ -14,7 +13,10 @@ _INPUT, _OUTPUT, _NAME, _OP_TYPE, _ATTRIBUTE, _METADATA = 1, 2, 3, 4, 5, 9
 _ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH, _KEY, _VALUE = 5, 6, 1, 2
 
 _RANDOM = re.compile(r"Random(Normal|Uniform)(Like)?|Multinomial|Bernoulli|Sampling")
-_WITH_BRANCHES = ("If", "Loop", "Scan", "SequenceMap")
+# The engine's own format is a flat buffer, where an operator's type stands between its length and a zero.
+_FLAT_FORMAT = b"ORTM"
+_RANDOM_IN_FLAT_FORMAT = re.compile(rf"\0\0\0({_RANDOM.pattern}|Dropout)\0".encode())
+WITH_BRANCHES = ("If", "Loop", "Scan", "SequenceMap")
 _ADDED_BEFORE = re.compile(r"^fused ")
 _ADDED_AFTER = re.compile(r"[/_][^/_]*$")
 _FARTHEST_ABSORBED = 8
@@ -27,8 +29,13 @@ class Node(NamedTuple):
     metadata: dict[str, str]
 
 
+def _is_random(node: Node) -> bool:
+    """Dropout is so only when a third input says that it is training."""
+    return bool(_RANDOM.fullmatch(node.op_type)) or (node.op_type == "Dropout" and len(node.inputs) > 2)
+
+
 class Graph:
-    """Empty for a model that is not in ONNX's own format."""
+    """Without nodes for a model that is not in ONNX's own format."""
 
     def __init__(self, model: bytes | memoryview = b"") -> None:
         self.nodes: list[Node] = []
@@ -43,13 +50,8 @@ class Graph:
         except (ValueError, TypeError):
             self.nodes.clear()
         self._named = {node.name: node for node in self.nodes}
-
-    @functools.cached_property
-    def draws_random_numbers(self) -> bool:
-        """Dropout does so only when a third input says that it is training."""
-        return any(
-            _RANDOM.fullmatch(node.op_type) or (node.op_type == "Dropout" and len(node.inputs) > 2)
-            for node in self.nodes
+        self.draws_random_numbers = any(map(_is_random, self.nodes)) or bool(
+            model[4:8] == _FLAT_FORMAT and _RANDOM_IN_FLAT_FORMAT.search(model)
         )
 
     def source_of(self, name: str, op_type: str) -> Node | None:
@@ -95,7 +97,7 @@ class Graph:
             node = Node(found.text(_NAME), found.text(_OP_TYPE), found.texts(_INPUT), metadata)
             self.nodes.append(node)
             self._producers.update(dict.fromkeys(found.texts(_OUTPUT), node))
-            if node.op_type in (*_WITH_BRANCHES, "Constant"):
+            if node.op_type in (*WITH_BRANCHES, "Constant"):
                 for attribute in found.messages(_ATTRIBUTE):
                     self._add_data_file(attribute.message(_ATTRIBUTE_TENSOR))
                     self._add_graph(attribute.message(_ATTRIBUTE_GRAPH))

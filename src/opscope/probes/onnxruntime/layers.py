@@ -27,8 +27,8 @@ class Layers:
                 self._called.add(".".join(node_scopes(node.name)))
         self.model_type = self._types.get("", "")
 
-    def of_nodes(self, model: str, nodes: Sequence[tuple[str, str]]) -> list[int]:
-        """For names and operator types in the order in which they ran.
+    def of_nodes(self, model: str, nodes: Sequence[tuple[str, str]]) -> list[list[int]]:
+        """From the model inwards, for names and operator types in the order in which they ran.
 
         A node whose name gives no hint, such as a change of layout, goes to the layer around its neighbours.
         """
@@ -44,7 +44,7 @@ class Layers:
             path: define_layers(model, [(outer, self._types.get(outer, "")) for outer in _ancestry(path)])
             for path in set(shared)
         }
-        return [layers[path][-1] for path in shared]
+        return [layers[path] for path in shared]
 
     def _path(self, name: str, op_type: str) -> str | None:
         node = self._graph.source_of(name, op_type)

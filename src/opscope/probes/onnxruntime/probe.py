@@ -129,7 +129,10 @@ class SessionProbe(Probe):
         options = onnxruntime.SessionOptions() if given is None else given
         with lending, contextlib.ExitStack() as stack:
             folder = None
-            if self._on and not self._split and getattr(options, "enable_profiling", True) is False:
+            can_profile = (
+                getattr(options, "enable_profiling", True) is False and not owner._read_config_from_model
+            )
+            if self._on and not self._split and can_profile:
                 with contextlib.suppress(OSError):
                     folder = stack.enter_context(scratch_folder())
             if folder is None:

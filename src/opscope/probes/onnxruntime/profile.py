@@ -13,6 +13,7 @@ from opscope.importers.scan import Scan
 from opscope.importers.stream import TextStream
 from opscope.kinds import LayerCall, SpanKind
 from opscope.probes.graphs import Windows
+from opscope.probes.onnxruntime.graph import WITH_BRANCHES
 from opscope.probes.onnxruntime.layers import Layers
 from opscope.recorder import events, notes, replay
 from opscope.tables.nesting import Array
@@ -37,7 +38,7 @@ def hand_over(
     label, args, start, dur, is_node = label[rows], args[rows], start[rows], dur[rows], is_node[rows]
     tracks = np.array([events.define_track(int(tid)) if tid.isdigit() else 0 for _, tid in found.threads])
     track = tracks[thread[rows]]
-    name, layer = _names_and_layers(found, label[is_node], args[is_node], model, layers)
+    name, layer, branching = _names_and_layers(found, label[is_node], args[is_node], model, layers)
     detail = _details(found, args)
     replay.spans(
         Feature.GRAPH_OPERATORS,
@@ -50,13 +51,17 @@ def hand_over(
         is_operator=is_node,
     )
     replay.layer_pieces(track, start, dur, layer[label], LayerCall.FORWARD_PIECE)
+    _count_layers(branching, label, track, start)
     return len(found.spans["start"])
 
 
 def _names_and_layers(
     found: Events, labels: Array, args: Array, model: str, layers: Layers
-) -> tuple[Array, Array]:
-    """By label. Labels are numbered as they first appear, which is the order in which the nodes ran."""
+) -> tuple[Array, Array, dict[int, list[int]]]:
+    """By label, and all the layers around each loop or branch.
+
+    Labels are numbered as they first appear, which is the order in which the nodes ran.
+    """
     name = np.full(len(found.labels), events.define_name("graph", model, SpanKind.RANGE))
     layer = np.zeros(len(found.labels), np.int64)
     present, first = np.unique(labels, return_index=True)
@@ -65,8 +70,22 @@ def _names_and_layers(
         for label, number in zip(present.tolist(), args[first].tolist(), strict=True)
     ]
     name[present] = [events.define_name("operator", node, SpanKind.GRAPH_OPERATOR) for node, _ in nodes]
-    layer[present] = layers.of_nodes(model, nodes)
-    return name, layer
+    chains = layers.of_nodes(model, nodes)
+    layer[present] = [chain[-1] for chain in chains]
+    described = zip(present.tolist(), nodes, chains, strict=True)
+    return name, layer, {label: chain for label, (_, op_type), chain in described if op_type in WITH_BRANCHES}
+
+
+def _count_layers(branching: dict[int, list[int]], label: Array, track: Array, start: Array) -> None:
+    """A layer is otherwise taken to run as often as its nodes, which a loop inside it repeats."""
+    runs = {number: np.flatnonzero(label == number) for number in branching}
+    counted: set[int] = set()
+    for number in sorted(runs, key=lambda number: start[runs[number][0]]):  # the outer ones first
+        rows = runs[number]
+        for layer in set(branching[number]) - counted:
+            no_time = np.zeros_like(rows)
+            replay.layer_pieces(track[rows], start[rows], no_time, no_time + layer, LayerCall.FORWARD)
+            counted.add(layer)
 
 
 def _details(found: Events, args: Array) -> Array:

@@ -85,7 +85,7 @@ def is_profiling(options: Any) -> bool:
 
 def _open_profile(folder: str) -> int:
     if not (names := os.listdir(folder)):
-        raise RuntimeError("the engine began no profile, as when it takes its options from the model")
+        raise RuntimeError("the engine began no profile")
     path = os.path.join(folder, max(names))
     descriptor = os.open(path, os.O_RDONLY)
     os.remove(path)

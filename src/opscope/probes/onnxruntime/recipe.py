@@ -5,9 +5,11 @@ import mmap
 import os
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 from onnxruntime.capi import _pybind_state as core
 from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
@@ -24,6 +26,7 @@ from opscope.probes.onnxruntime.profiler import (
 # Programs often delete or overwrite a model's file once it is loaded. One up to this size is kept in memory.
 _LARGEST_KEPT = 64 << 20
 _ERRORS_ONLY = 3
+_READS_MODELS_OPTIONS = "ORT_LOAD_CONFIG_FROM_MODEL"
 _SETTINGS = (
     "graph_optimization_level",
     "execution_mode",
@@ -48,7 +51,6 @@ class Recipe:
         self.path = session._model_path and os.path.abspath(session._model_path)
         self._bytes: bytes | None = session._model_bytes
         self._given_options = session._sess_options_initial
-        self._reads_config = session._read_config_from_model
         self._arguments = arguments or _arguments_of(session)
         self._version = _version(self.path)
         self.graph = Graph(self._bytes or b"")
@@ -57,12 +59,15 @@ class Recipe:
         folder = os.path.dirname(self.path) if self.path else _data_folder(session.get_session_options())
         data_files = (os.path.abspath(os.path.join(folder, name)) for name in self.graph.data_files)
         self._data_versions = {path: _version(path) for path in data_files}
+        self._borrows_weights = _overrides_any(session._sess.session_options, self.graph.weights)
 
     def obstacle(self) -> str:
         """To making a copy, or "" for none."""
         if self.graph.draws_random_numbers:
             return "a copy would draw other random numbers"
         # Weights that came from the program's memory have no file, and may have been freed by now.
+        if self._borrows_weights:
+            return "it has weights from add_initializer, which may have changed or been freed"
         if not all(version and version == _version(path) for path, version in self._data_versions.items()):
             return "a file of its weights is missing or has changed"
         return "" if self._model() else "its file has gone or changed"
@@ -102,8 +107,8 @@ class Recipe:
         return (self.path if is_unchanged else self._bytes) or b""
 
     def _create(self, model: str | bytes, options: Any, values: dict[str, object]) -> Any:
-        with lending, borrowed(options, values):
-            engine = core.InferenceSession(options, model, isinstance(model, str), self._reads_config)
+        with lending, borrowed(options, values), _ignoring_models_options():
+            engine = core.InferenceSession(options, model, isinstance(model, str), False)
         providers, provider_options, disabled = self._arguments
         providers, provider_options = check_and_normalize_provider_args(
             providers, provider_options, core.get_available_providers()
@@ -122,9 +127,32 @@ class Recipe:
                     self.graph = Graph(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
 
 
+@contextlib.contextmanager
+def _ignoring_models_options() -> Iterator[None]:
+    """A copy is given those already. Read again, they would replace the rest, and so turn profiling off."""
+    if is_set := os.environ.get(_READS_MODELS_OPTIONS) == "1":
+        os.putenv(_READS_MODELS_OPTIONS, "0")
+    try:
+        yield
+    finally:
+        if is_set:
+            os.putenv(_READS_MODELS_OPTIONS, "1")
+
+
 def _arguments_of(session: Any) -> tuple[Any, Any, Any]:
     providers, options = session.get_providers(), session.get_provider_options()
     return providers, [options.get(provider, {}) for provider in providers], None
+
+
+def _overrides_any(spare_options: Any, weights: set[str]) -> bool:
+    """Options do not list the weights that they hold, but refuse a name twice. These are spoilt by asking."""
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
+    try:
+        for name in weights:
+            spare_options.add_initializer(name, value)
+    except Exception:  # the engine's own errors share no other base
+        return True
+    return False
 
 
 def _data_folder(options: Any) -> str:
