@@ -167,7 +167,7 @@ def list_inductor_graph(source: str, namespace: dict[str, Any]) -> Listing:
 
 
 def _subgraphs_last(source: str) -> list[tuple[int, str]]:
-    """Numbered lines. A module's call is counted at its first site, which must not lie in a branch or loop."""
+    """Numbered lines. A module's call counts at its first site, which must be in no branch or loop."""
     lines, is_subgraph = [], False
     for number, line in enumerate(source.split("\n"), 1):
         if function := _FUNCTION.match(line):
