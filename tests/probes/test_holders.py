@@ -106,3 +106,48 @@ def test_a_killed_job_has_its_holder(killed):
 def test_it_searches_ever_more_rarely(killed):
     (process,) = opscope.load(killed.capture).store.dimensions.processes
     assert 1 <= sum(note["note"] == "holders" for note in process.info["notes"]) <= 3
+
+
+def test_a_short_look_after_a_long_recording_has_its_holder(tmp_path):
+    done = record(
+        tmp_path,
+        """
+        import torch, opscope
+        from opscope.probes.torch import holders
+
+        holders._REST = 0
+        kept, inputs = [], torch.randn(128, 256)
+        for _ in range(3000):
+            opscope.step()
+        with opscope.profile("look.opscope"):
+            for _ in range(20):
+                kept.append(inputs + 1)
+                opscope.step()
+        """,
+    )
+    (finding,) = opscope.load(done.capture.with_name("look.opscope")).explain().findings
+    assert finding["where"]["holder"] == "kept"
+
+
+def test_the_search_resumes_when_memory_is_recorded_again(tmp_path):
+    done = record(
+        tmp_path,
+        """
+        import torch, opscope
+        from opscope.probes.torch import holders
+
+        holders._REST = 0
+        kept, inputs = [], torch.randn(128, 256)
+        for name in ("first", "second"):
+            with opscope.profile(f"{name}.opscope"):
+                for _ in range(20):
+                    kept.append(inputs + 1)
+                    opscope.step()
+            for _ in range(50):
+                opscope.step()
+        """,
+        "--only",
+        "steps",
+    )
+    (finding,) = opscope.load(done.capture.with_name("second.opscope")).explain().findings
+    assert finding["where"]["holder"] == "kept"

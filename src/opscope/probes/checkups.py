@@ -1,8 +1,10 @@
 """A probe that looks at the program between two of its steps, often at first and then ever more rarely."""
 
+import functools
+
 from opscope import _native
 from opscope.capture.format import Feature
-from opscope.probes.base import Probe
+from opscope.probes.base import Probe, Wanted
 from opscope.probes.guard import report_failure
 
 _LONGEST_GAP = 512  # steps
@@ -18,37 +20,46 @@ class CheckupProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
         self.steps = 0  # since recording last began
-        self._gap = 0  # until the call that is due, or 0 if none is
+        self.gap = 0  # the steps between the last check and this one
+        self._round: object = None  # calls of any other round are out of date. None while it rests.
         self._closed = False
 
     def check(self) -> None:
         raise NotImplementedError
 
+    def configure(self, wanted: Wanted) -> None:
+        if not wanted.features & self.needs:
+            self._round = None
+        elif self._round is None:
+            self._begin()
+
     def started(self) -> None:
-        self.steps = 0
-        if not self._gap:
-            self._wait()
+        if self._round is not None:
+            self._begin()
 
     def after_fork_in_child(self) -> None:
-        self._gap = 0
+        self._round = None
 
     def close(self) -> None:
         self._closed = True
         super().close()
 
-    def _wait(self) -> None:
-        self._gap = min(max(self.steps // self.steps_per_gap, 1), _LONGEST_GAP)
-        _native.call_after_steps(self._gap, self._on_step)
+    def _begin(self) -> None:
+        self._round = object()
+        self._wait(self._round, 0)
 
-    def _on_step(self) -> None:
-        self.steps += self._gap
-        self._gap = 0
-        if self._closed or not _native.features() & self.needs:
+    def _wait(self, current: object, steps: int) -> None:
+        gap = min(max(steps // self.steps_per_gap, 1), _LONGEST_GAP)
+        _native.call_after_steps(gap, functools.partial(self._on_step, current, steps, gap))
+
+    def _on_step(self, current: object, before: int, gap: int) -> None:
+        if self._closed or current is not self._round:
             return
+        self.steps, self.gap = before + gap, gap
         try:
             self.check()
         except Exception as error:
             self._closed = True
             report_failure(self.subject, error)
         finally:
-            self._wait()
+            self._wait(current, before + gap)

@@ -17,6 +17,7 @@ from opscope import _native
 from opscope.kinds import Origin
 
 MOST_ITEMS = 256  # of a longer container, this many at each end are looked at
+_MOST_OBJECTS = 30_000  # in one walk
 _LIBRARY_DEPTH = 12  # references followed from a variable; deeper ones are the inner workings of something
 _CLOSED = (
     types.ModuleType,
@@ -86,8 +87,9 @@ def variables(frames: Sequence[types.FrameType]) -> Iterator[Variable]:
             yield Variable("self", value, frame.f_code, frame.f_globals)
 
 
-def walk(roots: Iterator[Variable], leaf: type, budget: int) -> list[Reached]:
-    """The instances of `leaf`, each by its shortest path, among the nearest `budget` objects."""
+def walk(roots: Iterator[Variable], kind: type | tuple[type, ...]) -> list[Reached]:
+    """The instances of `kind`, each by its shortest path, among the nearest objects."""
+    budget = _MOST_OBJECTS
     seen: set[int] = set()
     found = []
     waiting = deque(Reached(variable.value, None, variable, 0) for variable in roots)
@@ -97,13 +99,33 @@ def walk(roots: Iterator[Variable], leaf: type, budget: int) -> list[Reached]:
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if issubclass(type(value), leaf):
+        if issubclass(type(value), kind):
             found.append(reached)
-        elif budget > 0 and reached.depth < _LIBRARY_DEPTH:
+        if budget > 0 and reached.depth < _LIBRARY_DEPTH:
             parts = [part for part in _parts(value) if _may_hold(part) and id(part) not in seen]
             budget -= len(parts) + 1
             waiting.extend(Reached(part, reached, reached.variable, reached.depth + 1) for part in parts)
     return found
+
+
+def stands_for(reached: Reached) -> float:
+    """How many of its like there are, since the walk sees only the ends of a long container."""
+    count = 1.0
+    base: Any
+    for owner in reached.path()[:-1]:
+        for base in (list, deque, dict):
+            if issubclass(type(owner.value), base):
+                count *= max(base.__len__(owner.value) / (2 * MOST_ITEMS), 1)
+    return count
+
+
+def is_item(reached: Reached) -> bool:
+    """Whether it is one of a container's many, and not a part with a name of its own."""
+    owner = reached.parent and reached.parent.value
+    if issubclass(type(owner), dict):
+        key = _key_of(owner, reached.value)
+        return key is None or any(map(str.isdigit, key))
+    return issubclass(type(owner), list | deque)
 
 
 def attributes(value: object) -> dict[Any, Any]:
@@ -123,8 +145,9 @@ def attributes(value: object) -> dict[Any, Any]:
     return found
 
 
-def spell(path: Sequence[Reached]) -> tuple[str, str]:
-    """An expression for the end of a path, and the last name in it."""
+def spell(path: Sequence[Reached]) -> tuple[str, list[str]]:
+    """An expression for the end of a path, and what code may call it: its last name and a key after it."""
+    keys: list[str] = []
     text = name = path[0].variable.name
     label: str | None = None
     for at in range(1, len(path)):
@@ -132,6 +155,13 @@ def spell(path: Sequence[Reached]) -> tuple[str, str]:
         if type(owner) is types.FunctionType and type(part) is types.CellType:
             cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
             text = name = next(free for free, cell in cells if cell is part)
+            keys = []
+            continue
+        if at > 1 and (parameter := _defaulting_to(path[at - 2].value, owner, part)):
+            text, name, keys = parameter, parameter, []
+            continue
+        if type(owner) is types.MethodType and part is owner.__self__:  # a callback, such as a hook
+            text, name, keys = "self", "self", []
             continue
         is_dotted, label = label in _DOTTED, _key_of(attributes(owner), part)
         if label is None and issubclass(type(owner), dict):
@@ -141,11 +171,22 @@ def spell(path: Sequence[Reached]) -> tuple[str, str]:
                 label = key
             else:
                 text += "[...]" if key is None else f"[{key!r}]"
+                keys = [key] if key else []
         elif label is None and issubclass(type(owner), list | tuple | deque):
             text += "[...]"
         if label and label not in _DOTTED:
             text, name = (f"{text}[{label}]" if label.isdecimal() else f"{text}.{label}"), label
-    return text, name
+            keys = []
+    return text.removesuffix("[...]"), [name, *keys]
+
+
+def _defaulting_to(function: object, defaults: object, value: object) -> str | None:
+    """The parameter in `def log(x, history=[])`."""
+    if type(function) is not types.FunctionType or defaults is not function.__defaults__:
+        return None
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    pairs = zip(reversed(names), reversed(function.__defaults__ or ()), strict=False)
+    return next((name for name, default in pairs if default is value), None)
 
 
 def limit_of(path: Sequence[Reached]) -> int | None:
@@ -164,8 +205,19 @@ def limit_of(path: Sequence[Reached]) -> int | None:
         if kind in (list, dict, deque):
             for name, most in attributes(owner).items():
                 if type(name) is str and name.lstrip("_") in _CAPACITIES and type(most) is int:
-                    return most if most >= len(container) else None
+                    return most if most >= len(container) and _is_heeded(owner, name) else None
     return None
+
+
+def _is_heeded(owner: object, name: str) -> bool:
+    """A capacity that the constructor sets and no other method reads bounds nothing."""
+    methods = [
+        method.__code__
+        for kind in vars(type)["__mro__"].__get__(type(owner))
+        for label, method in attributes(kind).items()
+        if type(method) is types.FunctionType and label != "__init__"
+    ]
+    return not methods or any(name in code.co_names for code in methods)
 
 
 def _is_array(value: object) -> bool:

@@ -3,63 +3,76 @@
 It has to happen while the program runs: its locals are gone at exit, and it may be killed.
 """
 
-import gc
 import time
 import types
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 
 import torch
-from torch.utils.data import Dataset, IterableDataset
 
 from opscope import _native
 from opscope.capture.format import Feature
 from opscope.probes.checkups import CheckupProbe
 from opscope.probes.python import references
-from opscope.probes.python.keeping_lines import Line, codes_in, keeping_lines
 from opscope.probes.python.references import Reached
+from opscope.probes.torch import holder_facts
+from opscope.probes.torch.outside import OutsideTensors
 from opscope.probes.torch.suspects import Live, Suspects
 from opscope.recorder import notes
 
 _LEAST_BYTES = 48 * 1024  # that have outlived two steps, before a search is worth its time
-_MOST_OBJECTS = 30_000  # in one search
+_FIRST_SEARCH = 6  # steps
 _SWELLINGS = 3
 _BRIEF = 0.02  # seconds; for each that a check takes beyond these, _REST pass before the next
 _REST = 100
 _MOST_HOLDERS = 4
 _WITNESSES = 8
-_STEPS_PER_GAP, _STEPS_PER_GAP_WHILE_GROWING = 3, 12
+# One check falls in the last fifth of any run, so a leak that begins before that has its search.
+_STEPS_PER_GAP, _STEPS_PER_GAP_WHILE_GROWING = 4, 12
+_AGES_PER_GAP = 16
 
 
 class HolderProbe(CheckupProbe):
     subject = "what holds growing memory"
     needs = Feature.MEMORY
 
-    def started(self) -> None:
-        super().started()
-        self._checked: deque[int] = deque(maxlen=64)  # the moments of the latest checks
-        self._explained_until = 0  # older tensors are start-up, or have had their search
-        self._next_search = 6  # steps
+    def _forget(self) -> None:
+        self._moments: deque[int] = deque(maxlen=256)  # a step or more apart; they tell one age from the next
+        self._began = 0  # older tensors are start-up
+        self._explained_until = 0  # older tensors have had their search
+        self._explained_frames: set[int] = set()  # whose growth has had one
+        self._searched_at = 0  # steps
         self._resting_until = 0.0
         self._bytes = 0  # of the tensors that were unexplained at the last check
         self.steps_per_gap = _STEPS_PER_GAP
         self._sizes: dict[int, tuple[int, int]] = {}  # by frame: the latest size, and how often it has risen
+        self._outside = OutsideTensors()
 
     def check(self) -> None:
         now, began, spent = _native.now(), time.monotonic(), time.thread_time()
-        self._explained_until = self._explained_until or now
-        if self._checked and began >= self._resting_until:
-            live = _native.live_tensors(self._explained_until)
-            before, self._bytes = self._bytes, sum(tensor[2] for tensor in live)
-            self.steps_per_gap = _STEPS_PER_GAP_WHILE_GROWING if self._bytes > before else _STEPS_PER_GAP
-            swelling = self._swelling([tensor for tensor in live if tensor[1] >= self._checked[-1]])
-            if self._bytes >= _LEAST_BYTES and self.steps >= self._next_search and len(self._checked) > 1:
-                old = [tensor for tensor in live if tensor[1] < self._checked[-2]]
-                self._consider(Suspects(old, swelling, list(self._checked)))
+        if self.steps == 1:  # recording has begun or resumed
+            self._forget()
+            self._began = self._explained_until = now
+        elif began >= self._resting_until:
+            self._look(now)
             self._resting_until = began + _REST * max(time.thread_time() - spent - _BRIEF, 0)
-        self._checked.append(now)
+        self._moments.append(now)
+
+    def _look(self, now: int) -> None:
+        # With a long gap cut into ages, a leak that began within it is found at once.
+        last, ages = self._moments[-1], min(self.gap // 2, _AGES_PER_GAP)
+        self._moments.extend(last + (now - last) * age // ages for age in range(1, ages))
+        everything = _native.live_tensors(self._began)
+        live = [tensor for tensor in everything if tensor[1] >= self._explained_until]
+        before, self._bytes = self._bytes, sum(tensor[2] for tensor in live)
+        swelling = self._swelling([tensor for tensor in live if tensor[1] >= last])
+        if self._bytes >= _LEAST_BYTES and self.steps >= _FIRST_SEARCH and len(self._moments) > 1:
+            old = [tensor for tensor in live if tensor[1] < self._moments[-2]]
+            self._consider(Suspects(old, swelling, list(self._moments)))
+        self._outside.check(now, self.steps, len(everything))
+        is_growing = self._bytes > before or self._outside.is_rising
+        self.steps_per_gap = _STEPS_PER_GAP_WHILE_GROWING if is_growing else _STEPS_PER_GAP
 
     def _swelling(self, new: list[Live]) -> list[Live]:
         """New tensors from a line whose tensor was larger at each of the last checks, as with `cat`."""
@@ -74,10 +87,19 @@ class HolderProbe(CheckupProbe):
         return [tensor for frame, tensor in largest.items() if self._sizes[frame][1] >= _SWELLINGS]
 
     def _consider(self, suspects: Suspects) -> None:
-        everything = range(len(suspects.tensors))
-        if suspects.show_growth(everything) and suspects.size(everything) >= _LEAST_BYTES:
-            self._explained_until, self._next_search = self._checked[-2], 2 * self.steps
-            _search(suspects)
+        """Known growth is searched again when the steps have doubled. Growth from other lines is sooner."""
+        is_due = self.steps >= 2 * self._searched_at
+        if not is_due and 8 * self.steps < 9 * self._searched_at:
+            return
+        frames = [frame for *_, frame in suspects.tensors]
+        fresh = [at for at, frame in enumerate(frames) if is_due or frame not in self._explained_frames]
+        if suspects.show_growth(fresh) and suspects.size(fresh) >= _LEAST_BYTES:
+            self._explained_until, self._searched_at = self._moments[-2], self.steps
+            self._explained_frames.update(frames)
+            with holder_facts.searching():
+                holders = _find_holders(suspects)
+            if holders:
+                notes.note("holders", time_ns=_native.now(), holders=holders)
 
 
 @dataclass
@@ -90,24 +112,10 @@ class _Held:
     graph_bytes: int = 0
 
 
-def _search(suspects: Suspects) -> None:
-    # Our many small objects must not set off a collection, which the program would be blamed for.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        with torch._C.DisableTorchFunction():
-            holders = _find_holders(suspects)
-    finally:
-        if collecting:
-            gc.enable()
-    if holders:
-        notes.note("holders", time_ns=_native.now(), holders=holders)
-
-
 def _find_holders(suspects: Suspects) -> list[dict[str, object]]:
     frames = references.running_frames()
     by_variable: defaultdict[int, _Held] = defaultdict(_Held)
-    for reached in references.walk(references.variables(frames), torch.Tensor, _MOST_OBJECTS):
+    for reached in references.walk(references.variables(frames), torch.Tensor):
         held = by_variable[id(reached.variable)]
         direct = set(suspects.behind(reached.value)) - held.suspects
         saved = set(suspects.saved_for(reached.value, held.nodes)) - held.suspects - direct
@@ -120,58 +128,18 @@ def _find_holders(suspects: Suspects) -> list[dict[str, object]]:
 
 
 def _describe(held: _Held, suspects: Suspects, frames: Sequence[types.FrameType]) -> dict[str, object]:
-    path = _common_path(held, suspects)
-    text, name = references.spell(path)
-    variable = path[0].variable
-    largest = sorted((suspects.tensors[at] for at in held.suspects), key=lambda tensor: -tensor[2])
-    owners = [type(reached.value) for reached in path]
-    lines, is_trimmed = _lines(name, path, frames)
-    if variable.name == "self" and variable.code and not references.is_users(variable.code.co_filename):
-        text = f"self.{name}"  # as the user's own class calls it, and not the trainer that led there
+    def grows(some: set[int], part: Reached) -> bool:
+        """A step may end in the middle of the loop's body, so that a single item has tensors of two ages."""
+        return suspects.show_growth(some, 3 if references.is_item(part) else 2)
+
+    path = holder_facts.common_path(held.tensors, suspects.size, grows)
+    # Some from every line, largest first: what one line makes says nothing of what another does.
+    by_frame: defaultdict[int, list[int]] = defaultdict(list)
+    for _, born, _, frame in sorted((suspects.tensors[at] for at in held.suspects), key=lambda t: -t[2]):
+        by_frame[frame].append(born)
     return {
-        "name": text,
-        "function": variable.code and getattr(variable.code, "co_qualname", variable.code.co_name),
-        "lines": lines,
+        **holder_facts.describe(path, frames),
         "bytes": suspects.size(held.suspects),
         "graph_bytes": held.graph_bytes,
-        "is_tensor": issubclass(owners[-1], torch.Tensor),
-        "limit": references.limit_of(path),
-        "is_dataset_cache": issubclass(owners[-1], dict) and any(map(_is_indexed_dataset, owners)),
-        "is_trimmed": is_trimmed,
-        "born_ns": [born for _, born, _, _ in largest[:_WITNESSES]],
+        "born_ns": [born for births in list(by_frame.values())[:_WITNESSES] for born in births[:_WITNESSES]],
     }
-
-
-def _is_indexed_dataset(kind: type) -> bool:
-    bases = vars(type)["__mro__"].__get__(kind)
-    return any(base is Dataset for base in bases) and not any(base is IterableDataset for base in bases)
-
-
-def _common_path(held: _Held, suspects: Suspects) -> list[Reached]:
-    """To the deepest object whose tensors show growth, which is the one that collects them."""
-    paths = [(reached.path(), own) for reached, own in held.tensors]
-    depth = 1
-    while True:
-        branches: defaultdict[int, set[int]] = defaultdict(set)
-        for path, own in paths:
-            if len(path) > depth:
-                branches[id(path[depth])] |= own
-        heaviest = max(branches, key=lambda branch: suspects.size(branches[branch]), default=None)
-        if heaviest is None or not suspects.show_growth(branches[heaviest]):
-            return paths[0][0][:depth]
-        paths = [(path, own) for path, own in paths if len(path) > depth and id(path[depth]) == heaviest]
-        depth += 1
-
-
-def _lines(name: str, path: list[Reached], frames: Sequence[types.FrameType]) -> tuple[list[Line], bool]:
-    """The nearest code that adds to the holder: its owners', its variable's, what runs, and its module's."""
-    variable = path[0].variable
-    for values in (
-        [reached.value for reached in path[::-1]],
-        [variable.code],
-        chain((frame.f_code for frame in frames), list(variable.namespace.values())),
-    ):
-        lines, is_trimmed = keeping_lines(name, codes_in(values))
-        if lines:
-            return lines[:_WITNESSES], is_trimmed
-    return [], False

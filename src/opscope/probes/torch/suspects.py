@@ -28,11 +28,11 @@ class Suspects:
     def size(self, some: Iterable[int]) -> int:
         return sum(self.tensors[at][2] for at in some)
 
-    def show_growth(self, some: Iterable[int]) -> bool:
+    def show_growth(self, some: Iterable[int], least_ages: int = 2) -> bool:
         """What one step left behind is lazy start-up. Growth has several ages, or a tensor that swells."""
         tensors = [self.tensors[at] for at in some]
         ages = {bisect.bisect(self._checked, born) for _, born, _, _ in tensors}
-        return len(ages) > 1 or not self._swelling.isdisjoint(tensors)
+        return len(ages) >= least_ages or not self._swelling.isdisjoint(tensors)
 
     def behind(self, tensor: Any) -> Iterator[int]:
         """The suspect that has this tensor's data, if any."""
