@@ -73,6 +73,11 @@ def test_no_leak(keeps):
     assert judge(keeps).verdict == "healthy"
 
 
+@pytest.mark.parametrize(("lasting", "verdict"), [(40, "problems"), (20, "healthy")])
+def test_a_leak_at_the_end_of_a_long_run_must_last(lasting, verdict):
+    assert judge(lambda step: (MIB * (step >= 400 - lasting), None), steps=400).verdict == verdict
+
+
 def test_a_short_run_says_that_memory_was_not_judged():
     explanation = judge(lambda step: (MIB, None), steps=6)
     assert not explanation.findings and "needs 6 steady steps" in explanation.warnings[0]
@@ -80,6 +85,12 @@ def test_a_short_run_says_that_memory_was_not_judged():
 
 def holder(name, born, **facts):
     return {"name": name, "born_ns": [at(born)], "bytes": MIB, "lines": [["log", "a.py", 7]], **facts}
+
+
+def test_cutting_a_tensor_short_does_not_bound_its_graph():
+    facts = {"is_tensor": True, "is_trimmed": True}
+    assert not judge(lambda step: (MIB, None), holders=[holder("memory", 510, **facts)]).findings
+    assert judge(lambda step: (MIB, None), holders=[holder("memory", 510, graph_bytes=MIB, **facts)]).findings
 
 
 def test_the_holder_is_the_one_whose_tensors_pile_up():

@@ -34,6 +34,8 @@ SLOW = {
     "loop_over_a_cell": ("dispatch-bound", "recur"),
     "loop_in_place": ("dispatch-bound", "clip_each"),
     "loop_that_opens_the_step": ("dispatch-bound", "decay_rows"),
+    "loop_over_calls": ("dispatch-bound", "score_each"),
+    "loop_without_steps": ("dispatch-bound", "unroll"),
     "wide_middle_layer": ("dominant-layer", "6"),
     "python_in_a_layer": ("dominant-layer", "block.1"),
     "large_first_kernel": ("dominant-layer", "0"),
@@ -57,6 +59,13 @@ LEAKS = {
     "quick_inference": ("results", 32),
     "from_halfway": ("kept", 128),
     "as_arrays": ("predictions", 128),
+    "late_after_a_cache": ("kept", 128),
+    "beside_a_filling_queue": ("kept", 128),
+    "from_numpy": ("seen", 128),
+    "from_workers": ("log['batches']", 129),
+    "gradient_hook": ("self.gradients", 256),
+    "default_argument": ("tracked", 128),
+    "items_across_steps": ("results", 680),
 }
 
 
@@ -99,6 +108,7 @@ def test_a_leak_has_its_holder_its_line_and_its_rate(verdict_on, case):
 def test_a_bounded_store_that_still_fills_is_named(verdict_on):
     warnings = " ".join(verdict_on("unfilled_queue").warnings)
     assert "recent was still filling" in warnings and "200 items" in warnings
+    assert "was still filling" in " ".join(verdict_on("history_of_lbfgs").warnings)
 
 
 def test_slow_logging_is_mentioned(verdict_on):

@@ -221,6 +221,29 @@ def test_a_dominant_layer_is_the_deepest_and_out_of_place(layers, expected):
     assert [finding.where.layer for finding in findings(model(*layers))] == [expected] * bool(expected)
 
 
+@pytest.mark.parametrize(("times", "expected"), [((440, 400), []), ((800, 60), ["0.attn"])])
+def test_a_layer_that_does_its_own_work_is_measured_by_its_like(times, expected):
+    run = loop()
+    for start in starts():
+        for number, dur in enumerate(times):
+            block = run.layer(str(number), type="Block")
+            attention = run.layer(f"{number}.attn", block, "Attention")
+            run.layer_call(block, start, start + dur + 40, own=0)
+            run.layer_call(attention, start, start + dur, own=dur - 10)
+            run.layer_call(run.layer(f"{number}.attn.qkv", attention), start, start + 10)
+            run.layer_call(run.layer(f"{number}.mlp", block), start + dur, start + dur + 40)
+            start += dur + 40
+    assert [finding.where.layer for finding in findings(run)] == expected
+
+
+def test_waiting_for_mxnets_engine_is_no_input():
+    run = waiting_for_data(600)
+    run.span("Convolution", 0, 12_000, track=run.thread("worker"))
+    assert kinds(run) == ["input-bound"]
+    run.dimensions.processes[run.process].info["versions"] = {"mxnet": "1.9.1"}
+    assert kinds(run) == []
+
+
 def test_one_stall_in_a_layer_is_no_finding():
     run = model(*dense(10, 10), ("act", "ReLU", 3))
     run.layer_call(run.layer("act", type="ReLU"), 12_000, 52_000)
@@ -363,11 +386,12 @@ def test_damaged_notes_do_no_harm():
         "line",
         "reason",
         "time_ns",
+        "count",
+        "holder",
     ]
+    subjects = ("holders", "outside tensors", "threads", "recompile")
     for value in junk:
-        run = loop(
-            20, notes=[{"note": n, **dict.fromkeys(keys, value)} for n in ("holders", "threads", "recompile")]
-        )
+        run = loop(20, notes=[{"note": n, **dict.fromkeys(keys, value)} for n in subjects])
         for start in starts(20):
             run.tensor(2**20, start + 1)
             run.phase(Phase.COMPILE, start, start + 900)

@@ -14,6 +14,7 @@ from opscope.analysis.findings import (
     exposed_communication,
     gc_pause,
     input_bound,
+    loose_flood,
     memory_growth,
     oversubscription,
     recompilation,
@@ -49,6 +50,8 @@ def explain(store: Store) -> Explanation:
 def _explain(store: Store) -> Explanation:
     everyone = [Run(store, steps) for steps in find_steps(store)]
     if not everyone:
+        if flood := loose_flood.find_without_steps(store):
+            return Explanation("problems", "1 problem in a run without steps.", 0, [flood], [NO_STEPS])
         return Explanation("not enough data", "Not enough data: no steps were found.", 0, warnings=[NO_STEPS])
     longest = max(everyone, key=lambda run: len(run.steps))
     steps = len(longest.steps)
@@ -98,8 +101,9 @@ def _on_hosts(runs: list[Run], everyone: list[Run], warnings: list[str]) -> Iter
         found = [recompilation.find(run), memory_growth.find(run, warnings)]
         # Beside a straggler, the slow rank's time is that finding's evidence, and the others' is distorted.
         if not late and any(run is other for other in searched):
-            found.append(input_bound.find(run, warnings))
-            found += [rule.find(run) for rule in (gc_pause, dispatch_bound, dominant_layer)]
+            flood = dispatch_bound.find(run) or loose_flood.find_across_calls(run)
+            loading = input_bound.find(run, warnings, is_flooded=flood is not None)
+            found += [loading, gc_pause.find(run), flood, dominant_layer.find(run)]
         yield from _causes(list(_of(run, found)))
     if len(searched) < len(runs):
         warnings.append(

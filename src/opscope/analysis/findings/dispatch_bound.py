@@ -11,7 +11,7 @@ from opscope.analysis.findings.run import Run
 from opscope.analysis.intervals import Intervals, Times, union
 from opscope.analysis.selection import names_of_kind, one_of
 from opscope.kinds import Phase, SpanKind
-from opscope.units import format_share, format_time
+from opscope.units import counted, format_share, format_time
 
 _MOST_OPERATORS = 1_000_000  # of a longer run, a stretch of steps from its middle is looked at
 _MOST_STEPS = 400
@@ -30,7 +30,52 @@ class _Operators(NamedTuple):
     lead: Times
 
 
+class Flood(NamedTuple):
+    share: float
+    size: int  # operators a step
+    backward: int  # of those
+    typical_ns: float
+    commonest: str
+    by_optimizer: bool
+    where: Where
+    caller: str | None
+
+    @property
+    def operators(self) -> str:
+        typical = format_time(self.typical_ns / 1000)
+        return f"{counted(self.size, 'operator')} of typically {typical}, most often {self.commonest}"
+
+    @property
+    def called_from(self) -> str:
+        return f" {self.where.function} is called from {self.caller}." if self.caller else ""
+
+    @property
+    def advice(self) -> str:
+        if self.by_optimizer:
+            return "Pass fused=True to the optimizer, or join the many small parameters into a few."
+        name = self.where.function
+        return (
+            f"Replace the loop {f'in or around {name}' if name else 'that issues them'} with operations on "
+            "whole tensors or a fused module (nn.GRU, nn.LSTM), or compile it with torch.compile. A larger "
+            "batch also does more work in the same number of calls."
+        )
+
+
 def find(run: Run) -> Finding | None:
+    if not (flood := measure(run)):
+        return None
+    evidence = (
+        f"A step runs {flood.operators}. With the Python between them they take {run.in_words(flood.share)}."
+    )
+    if flood.backward:
+        evidence += f" {flood.backward:,} of them are the backward pass of the others."
+    evidence += flood.called_from
+    cause = f"{format_share(flood.share)} of each step goes to calling tiny operators."
+    figures = {"operators_per_step": flood.size}
+    return Finding("dispatch-bound", flood.share, cause, evidence, flood.advice, flood.where, figures)
+
+
+def measure(run: Run) -> Flood | None:
     if 2 * (run.device_busy & run.moments).total > run.moments.total or not (found := _read(run)):
         return None
     # Tiny operators that load a batch are the input's problem.
@@ -42,13 +87,14 @@ def find(run: Run) -> Finding | None:
     def per_step(chosen: NDArray[np.bool_]) -> int:
         return int(np.median(np.bincount(found.step - found.step[0], chosen)))
 
-    by_optimizer = per_step(tiny & in_optimizer) >= max(
+    passes = _passes_in_optimizer(run)
+    by_optimizer = passes == 1 and per_step(tiny & in_optimizer) >= max(
         thresholds.FLOOD_OPTIMIZER_OPERATORS, 2 * per_step(issued)
     )
     repeats = np.unique((found.name << 32 | found.layer)[issued], return_counts=True)[1].max(initial=0)
-    is_loop = repeats >= thresholds.LOOP_CALLS * (found.step[-1] - found.step[0] + 1)
+    is_loop = repeats >= thresholds.LOOP_CALLS * passes * (found.step[-1] - found.step[0] + 1)
     count = per_step(issued | (tiny & in_backward) if is_loop else issued)
-    if count < thresholds.FLOOD_OPERATORS and not by_optimizer:
+    if count < thresholds.FLOOD_OPERATORS * passes and not by_optimizer:
         return None
     flood = tiny & (in_optimizer if by_optimizer else ~in_optimizer)
     # The Python between two tiny operators is part of their cost, and a longer pause is something else.
@@ -57,27 +103,21 @@ def find(run: Run) -> Finding | None:
     if share < (thresholds.FLOOD_SHARE if is_loop or by_optimizer else thresholds.DEEP_MODEL_FLOOD_SHARE):
         return None
     blamed = flood & ~in_backward
-    where, caller = _issuer(run, found, blamed)
-    common = run.store.dimensions.names[int(np.bincount(found.name[blamed]).argmax())].name
-    typical = format_time(float(np.median(found.dur[flood])) / 1000)
-    evidence = (
-        f"A step runs {per_step(flood):,} operators of typically {typical}, most often {common}. "
-        f"With the Python between them they take {run.in_words(share)}."
+    return Flood(
+        share,
+        per_step(flood),
+        per_step(flood & in_backward),
+        float(np.median(found.dur[flood])),
+        run.store.dimensions.names[int(np.bincount(found.name[blamed]).argmax())].name,
+        by_optimizer,
+        *_issuer(run, found, blamed),
     )
-    if backward := per_step(flood & in_backward):
-        evidence += f" {backward:,} of them are the backward pass of the others."
-    if caller:
-        evidence += f" {where.function} is called from {caller}."
-    loop = f"the loop in or around {where.function}" if where.function else "the loop that issues them"
-    advice = (
-        f"Replace {loop} with operations on whole tensors or a fused module (nn.GRU, nn.LSTM), or compile it "
-        "with torch.compile. A larger batch also does more work in the same number of calls."
-    )
-    if by_optimizer:
-        advice = "Pass fused=True to the optimizer, or join the many small parameters into a few."
-    cause = f"{format_share(share)} of each step goes to calling tiny operators."
-    figures = {"operators_per_step": per_step(flood)}
-    return Finding("dispatch-bound", share, cause, evidence, advice, where, figures)
+
+
+def _passes_in_optimizer(run: Run) -> int:
+    """L-BFGS iterates within its step and runs the model each time. That loop is its method, and no flood."""
+    began = run.phases.start[run.phases.phase == Phase.BACKWARD]
+    return max(round(run.during(Phase.OPTIMIZER).contains(began).sum() / len(run.start)), 1)
 
 
 def _library_optimizer(run: Run) -> Intervals:

@@ -8,7 +8,7 @@ import numpy as np
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.finding import Finding
 from opscope.analysis.findings.run import Run
-from opscope.analysis.intervals import union
+from opscope.analysis.intervals import Intervals, union
 from opscope.analysis.layers import by_layer
 from opscope.analysis.result import Row
 from opscope.analysis.selection import one_of, selected
@@ -18,6 +18,7 @@ from opscope.units import counted, format_share, format_time
 _DENSE = re.compile(r"(Lazy|NonDynamicallyQuantizable)?Linear$|Embedding(Bag)?$|Dense$|Gemm$|MatMul$")
 _CONVOLUTION = re.compile(r"(Lazy)?Conv(Transpose)?(\d[dD])?$")
 _SEQUENCE = re.compile(r"(LSTM|GRU|RNN)(Cell)?$|MultiheadAttention$")
+_ATTENTION = re.compile(r"Attention|Attn", re.I)
 # Layers that are cheap by nature, and so no measure for another.
 _LIGHT = re.compile(
     r"LU\d?$|Norm|Pool|Drop|Flatten|Identity|Softmax|Loss$|Tanh|Sigmoid|Activation|swish|Relu", re.I
@@ -38,6 +39,19 @@ class _Layer(NamedTuple):
     def leaves(self) -> list["_Layer"]:
         return [leaf for part in self.parts for leaf in part.leaves()] if self.parts else [self]
 
+    @property
+    def does_its_own_work(self) -> bool:
+        return 2 * sum(part.time for part in self.parts) < self.time
+
+    def rivals_of(self, layer: "_Layer") -> list["_Layer"]:
+        """Itself, if it does its own work or is built as that layer is. Otherwise those in its parts."""
+        is_twin = [one.kind for one in (self, *self.leaves())] == [
+            one.kind for one in (layer, *layer.leaves())
+        ]
+        if is_twin or self.does_its_own_work or not self.parts:
+            return [self]
+        return [rival for part in self.parts for rival in part.rivals_of(layer)]
+
 
 def find(run: Run) -> Finding | None:
     rows = by_layer(run.store, run.selection, without_stalls=True).rows
@@ -51,9 +65,11 @@ def find(run: Run) -> Finding | None:
         return None
     layer = chain[-1]
     siblings = [part for outer in chain[:-1] for part in outer.parts] + models
-    others = [leaf for part in siblings if not any(part is c for c in chain) for leaf in part.leaves()]
-    rivals = [part for part in chain[-2].parts if part is not layer] if layer.parts else []
-    rival = max(others + rivals, key=lambda other: other.time, default=None)
+    siblings = [part for part in siblings if not any(part is outer for outer in chain)]
+    others = [leaf for part in siblings for leaf in part.leaves()]
+    rivals = [rival for part in siblings for rival in part.rivals_of(layer)]
+    rivals += [part for part in chain[-2].parts if part is not layer] if layer.parts else []
+    rival = max(rivals, key=lambda other: other.time, default=None)
     second, longest = np.sort(run.dur)[-2:]
     share = min(layer.time * 1000 / max(int(run.dur.sum() - longest + second), 1), 1)
     is_stage = len(_weighty(layer.leaves())) >= thresholds.LAYER_PEERS
@@ -61,6 +77,8 @@ def find(run: Run) -> Finding | None:
     if rival is None or layer.time < lead * rival.time or share < thresholds.LAYER_STEP_SHARE:
         return None
     if not _is_out_of_place(run, layer, others, layer.time / model_time):
+        return None
+    if _is_the_transformer(chain, others) and not _is_in_python(run, _forward(run, layer)):
         return None
     return _describe(run, layer, rival, share, model_time, len(others))
 
@@ -95,13 +113,24 @@ def _weighty(layers: list[_Layer]) -> list[_Layer]:
     return [layer for layer in layers if not _LIGHT.search(layer.kind)]
 
 
+def _is_the_transformer(chain: list[_Layer], others: list[_Layer]) -> bool:
+    """Attention in a model's one block has no like to be measured by: the sequence's length sets its cost."""
+    at = next((at for at, layer in enumerate(chain) if at and _ATTENTION.search(layer.kind)), None)
+    if at is None:
+        return False
+    block = [leaf for part in chain[at - 1].parts if part is not chain[at] for leaf in part.leaves()]
+    is_block = any("Norm" in leaf.kind for leaf in block) and any(_DENSE.match(leaf.kind) for leaf in block)
+    inside = chain[at - 1].leaves()
+    beyond = [peer for peer in _weighty(others) if not any(peer is leaf for leaf in inside)]
+    return at > 1 and is_block and len(beyond) < thresholds.LAYER_PEERS
+
+
 def _is_out_of_place(run: Run, layer: _Layer, others: list[_Layer], model_share: float) -> bool:
     """Some layer is always the largest. In a small model, or where the data sets its size, that is normal."""
     peers = _weighty(others)
     kind = layer.kind
     is_standard = any(family.match(kind) for family in (_DENSE, _CONVOLUTION, _SEQUENCE))
-    does_its_own_work = 2 * sum(part.time for part in layer.parts) < layer.time
-    if does_its_own_work and kind and not is_standard:
+    if layer.does_its_own_work and kind and not is_standard:
         return len(peers) >= 2  # an activation, a norm or the user's own code, slower than those with weights
     if layer.parts and len(layer.leaves()) > _MOST_OF_THE_LAYERS * (len(others) + len(layer.leaves())):
         return False
@@ -140,21 +169,28 @@ def _edges(run: Run, layer: _Layer, peers: list[_Layer]) -> tuple[bool, bool]:
     return (min(own) < min(rest), max(own) > max(rest)) if own and rest else (True, True)
 
 
+def _forward(run: Run, layer: _Layer) -> Intervals:
+    named = layer.row["model"], layer.row["name"]
+    numbers = [n for n, one in run.store.dimensions.layers.items() if (one.model, one.name) == named]
+    calls = run.store.columns(
+        f"SELECT start, dur FROM layer_calls WHERE {one_of('track', run.stepping_tracks)} "
+        f"AND {one_of('layer', numbers)} AND kind = {LayerCall.FORWARD:d}"
+    )
+    return union(calls["start"], calls["start"] + calls["dur"]) & run.moments
+
+
+def _is_in_python(run: Run, moments: Intervals) -> bool:
+    seen = culprits.sampled(run.store, run.stepping_tracks, moments)
+    return 2 * culprits.total(a for a in seen if a.state != SampleState.OPERATOR) > culprits.total(seen)
+
+
 def _describe(
     run: Run, layer: _Layer, rival: _Layer, share: float, model_time: float, others: int
 ) -> Finding:
     store, row, steps = run.store, layer.row, len(run.start)
     name, kind = row["name"], row["type"] or "layer"
-    numbers = [
-        n for n, one in store.dimensions.layers.items() if (one.model, one.name) == (row["model"], name)
-    ]
-    calls = store.columns(
-        f"SELECT start, dur FROM layer_calls WHERE {one_of('track', run.stepping_tracks)} "
-        f"AND {one_of('layer', numbers)} AND kind = {LayerCall.FORWARD:d}"
-    )
-    forward = union(calls["start"], calls["start"] + calls["dur"]) & run.moments
+    forward = _forward(run, layer)
     seen = culprits.sampled(store, run.stepping_tracks, forward)
-    in_python = 2 * culprits.total(a for a in seen if a.state != SampleState.OPERATOR) > culprits.total(seen)
     where = culprits.place(store, seen or culprits.allocating(store, run.stepping_tracks, forward))
     prefix = "device_" if run.device_busy and "device_us" in row else ""
     there, back = (format_time(row[f"{prefix}{way}_us"] / steps) for way in ("forward", "backward"))
@@ -164,9 +200,14 @@ def _describe(
         f"{counted(others, 'other layer')}, {rival.row['name'] or rival.row['model']}, "
         f"takes {format_time(rival.time / steps)}."
     )
-    if in_python and not prefix and 2 * row["forward_us"] > row["total_us"]:
+    if _is_in_python(run, forward) and not prefix and 2 * row["forward_us"] > row["total_us"]:
         advice = (
             f"Its time goes to Python code or waiting, not to operators: take that out of {name}'s forward."
+        )
+    elif _ATTENTION.search(kind):
+        advice = (
+            "Its cost grows with the square of the sequence's length: shorten or pool its input. "
+            "Use scaled_dot_product_attention, or need_weights=False, so that the weights are not kept."
         )
     elif "Conv" in kind:
         advice = (

@@ -63,8 +63,11 @@ def _level(first: Times, gone: Times, size: Times, steps: int) -> NDArray[Any]:
 
 
 def growth_per_step(old: Old, steps: int) -> int:
-    """0 unless the old bytes set new records to the very end, and at an even pace."""
-    level = _level(old.aged, old.died, old.size, steps)[_AGE:]
+    return pace_of(_level(old.aged, old.died, old.size, steps)[_AGE:])
+
+
+def pace_of(level: NDArray[Any]) -> int:
+    """Bytes a step. 0 unless the level sets new records to the very end, and at an even pace."""
     rise = np.diff(np.maximum.accumulate(np.concatenate([[0], level])))
     typical = np.sort(rise)[-thresholds.LEAST_RISES]
     if not typical or level[-1] < thresholds.KEPT_PACE * rise.sum():
@@ -79,7 +82,7 @@ def growth_per_step(old: Old, steps: int) -> int:
     early, late = float(np.median(pace[:half])), float(np.median(pace[half:]))
     rate = float(record[rises[-1]] - record[rises[half]]) / float(rises[-1] - rises[half])
     goes_on = len(level) - 1 - rises[-1] <= np.quantile(gaps[half:], 0.9)
-    is_lasting = 4 * (rises[-1] - rises[0]) >= len(level)
+    is_lasting = rises[-1] - rises[0] >= min(len(level) / 4, thresholds.LASTING_STEPS)
     is_large = rate >= thresholds.GROWTH_PER_STEP_BYTES or record[-1] >= thresholds.GROWTH_IN_ALL_BYTES
     keeps_pace = min(late, rate) >= thresholds.KEPT_PACE * early or _ends_evenly(record)
     return round(rate) if goes_on and is_lasting and is_large and keeps_pace else 0
@@ -92,11 +95,17 @@ def _ends_evenly(record: NDArray[Any]) -> bool:
     return bool(quarter > 1 and third and abs(fourth - third) <= third / 20)
 
 
-def growing_frames(old: Old, steps: int) -> dict[int, int]:
-    """The stacks whose old bytes rose in the later half of the run, and by how much."""
+def growing_frames(old: Old, steps: int, rate: int) -> dict[int, int]:
+    """The stacks whose old bytes rose towards the end, and by how much.
+
+    The shortest stretch that shows the growth is taken, so that a cache which filled earlier is not blamed.
+    """
     frames, index = np.unique(old.frame, return_inverse=True)
-    middle = (steps + _AGE) // 2
-    then, now = ((old.aged <= step) & (old.died > step) for step in (middle - 1, steps - 1))
-    grown = np.bincount(index, old.size * (now.astype(np.int64) - then))
+    for part in (8, 4, 2):
+        length = max((steps - _AGE) // part, 2)
+        then, now = ((old.aged <= step) & (old.died > step) for step in (steps - 1 - length, steps - 1))
+        grown = np.bincount(index, old.size * (now.astype(np.int64) - then))
+        if grown.sum() >= thresholds.KEPT_PACE * rate * length:
+            break
     rising = grown > max(grown.max(), 0) / 100
     return dict(zip(frames[rising].tolist(), grown[rising].astype(np.int64).tolist(), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity, Culprit, function_of
 from opscope.analysis.findings.finding import Finding, Where
-from opscope.analysis.findings.plain_input import find_plain_input
+from opscope.analysis.findings.plain_input import find_plain_input, in_words
 from opscope.analysis.findings.run import Run
 from opscope.analysis.intervals import Intervals, Times
 from opscope.analysis.selection import host_tracks, names_of_kind, one_of, with_helpers
@@ -20,14 +20,15 @@ _LOADER = "torch/utils/data/"
 _GATHERS = re.compile(
     r"profiler::|aten::_?(select|slice|index|stack|cat|rand|normal|empty|zeros|to$|copy|clone|view|lift|item)"
 )
+_OF_SERVING = re.compile(r"\b(clients?|serve|arrivals?|traffic)\b|\b(a?wait|next|poll|incoming)\b.*request")
 _USERS_PART = 0.3  # with less of the time in the user's functions, a library's is named, such as a transform
 
 
-def find(run: Run, warnings: list[str]) -> Finding | None:
+def find(run: Run, warnings: list[str], is_flooded: bool) -> Finding | None:
     # While the device still has work, waiting costs nothing.
     waiting = run.during(Phase.DATA) - run.during(Phase.GC, Phase.COMPILE) - run.device_busy - run.engine_busy
     by_loader = run.per_step(waiting)
-    by_hand, making = find_plain_input(run)
+    by_hand, making = find_plain_input(run, is_flooded)
     share = _share_without_tracing(run, by_loader + by_hand, waiting)
     if share < thresholds.INPUT_SHARE:
         return None
@@ -38,6 +39,8 @@ def find(run: Run, warnings: list[str]) -> Finding | None:
     # Workers that are mostly idle are not what is waited for.
     if 2 * culprits.total(elsewhere) < (by_loader + by_hand).sum():
         elsewhere = []
+    if not has_loader and _awaits_requests(run, elsewhere or own, handed_over and not elsewhere):
+        return None
     is_machinery = has_loader and handed_over and not elsewhere
     if share < thresholds.ORDINARY_INPUT_SHARE and (is_machinery or _is_ordinary(run, own, waiting)):
         warnings.append(
@@ -51,6 +54,14 @@ def find(run: Run, warnings: list[str]) -> Finding | None:
     evidence = f"{'Waiting for' if has_loader else 'Making'} a batch takes {run.in_words(share)}. {detail}"
     cause = f"The loop spends {format_share(share)} of each step on its input."
     return Finding("input-bound", share, cause, evidence, advice, where)
+
+
+def _awaits_requests(run: Run, activities: list[Activity], has_no_producer: bool) -> bool:
+    """A server with little to do waits too: for a queue that nobody is busy filling, or for its clients."""
+    culprit = culprits.blame(run.store, activities)
+    if not culprit or culprit.waiting <= 0.5 or run.part("backward").any():
+        return False
+    return has_no_producer or bool(_OF_SERVING.search(in_words(str(culprit.where.function))))
 
 
 def _explain(

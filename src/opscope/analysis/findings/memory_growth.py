@@ -8,6 +8,7 @@ from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity
 from opscope.analysis.findings.finding import Finding, Where
 from opscope.analysis.findings.growth import Old, growing_frames, growth_per_step, old_tensors
+from opscope.analysis.findings.outside_growth import OutsideGrowth, outside_growth
 from opscope.analysis.findings.run import Run, fact
 from opscope.analysis.intervals import Times
 from opscope.analysis.selection import one_of
@@ -24,6 +25,8 @@ def find(run: Run, warnings: list[str]) -> Finding | None:
         for device, old in old_tensors(run, _tracks(run))
         if (rate := growth_per_step(old, len(run.start)))
     ]
+    if outside := outside_growth(run):
+        found.append(_describe_outside(run, outside, warnings))
     return max(filter(None, found), key=lambda finding: finding.figures["bytes_per_step"], default=None)
 
 
@@ -31,22 +34,59 @@ def _tracks(run: Run) -> list[int]:
     return [n for n, track in run.store.dimensions.tracks.items() if track.process == run.steps.process]
 
 
+def _alive(run: Run, devices: list[int]) -> int:
+    ((size,),) = run.store.rows(
+        f"SELECT sum(bytes) FROM allocations WHERE {one_of('track', _tracks(run))} "
+        f"AND {one_of('device', devices)} AND start <= {run.end.max()} AND freed >= {run.end.max()}"
+    )
+    return int(size or 0)
+
+
+def _is_filling(holder: dict[str, Any] | None, rate: int, warnings: list[str]) -> bool:
+    if holder and (bound := _bound(holder)):
+        pace = f"by {format_bytes(rate)} a step"
+        warnings.append(f"{holder['name']} was still filling, {pace}. It is no leak: {bound}.")
+        return True
+    return False
+
+
+def _cause(rate: int) -> str:
+    return f"Tensor memory grows by {format_bytes(rate)} a step."
+
+
+def _describe_outside(run: Run, growth: OutsideGrowth, warnings: list[str]) -> Finding | None:
+    holder, rate, grown = growth
+    if _is_filling(holder, rate, warnings):
+        return None
+    hosts = [number for number, name in run.store.dimensions.names.items() if name.name == "cpu"]
+    if fact(holder, "is_shared", bool):
+        whose = "shared with another process, as a DataLoader worker's batch is"
+    else:
+        whose = "not PyTorch's own, as with torch.from_numpy"
+    return Finding(
+        "memory-growth",
+        grown / (grown + _alive(run, hosts)),
+        _cause(rate),
+        f"About {format_bytes(grown)} has piled up, and the growth does not level off. The tensors' memory "
+        f"is {whose}. `stats --by memory` does not show it.",
+        _advice(holder, in_graph=False),
+        _keeping_line(run, holder, [])._replace(holder=holder["name"]),
+        {"bytes_per_step": rate},
+    )
+
+
 def _describe(run: Run, device: int, old: Old, rate: int, warnings: list[str]) -> Finding | None:
     store, steps = run.store, len(run.start)
-    growing = growing_frames(old, steps)
+    growing = growing_frames(old, steps, rate)
     kept = ((old.died >= steps) | old.joined) & np.isin(old.frame, list(growing))
     holder = _holder(run, _births(run, list(growing), np.unique(old.frame[kept & old.joined]).tolist()))
     name = fact(holder, "name", str)
-    if bound := _bound(holder):
-        warnings.append(f"{name} was still filling, by {format_bytes(rate)} a step. It is no leak: {bound}.")
-        return None
-    ((live,),) = store.rows(
-        f"SELECT sum(bytes) FROM allocations WHERE {one_of('track', _tracks(run))} AND device = {device} "
-        f"AND start <= {run.end.max()} AND freed >= {run.end.max()}"
-    )
+    if _is_filling(holder, rate, warnings):
+        return _beside_a_store(run, device, old, holder, warnings)
+    live = max(_alive(run, [device]), 1)
     grown = int(old.size[old.died >= steps].sum())
     made = [Activity(stack_of(store, n).frames, SampleState.OPERATOR, size, 1) for n, size in growing.items()]
-    in_graph = 2 * fact(holder, "graph_bytes", int, 0) > fact(holder, "bytes", int, 0)
+    in_graph = _is_in_graph(holder)
     on = store.dimensions.names[device].name if device else "the device"
     evidence = (
         f"{format_bytes(grown)} from {counted(steps, 'steady step')} is still alive on {on}, "
@@ -60,12 +100,33 @@ def _describe(run: Run, device: int, old: Old, rate: int, warnings: list[str]) -
     return Finding(
         "memory-growth",
         min(grown / live, 1),
-        f"Tensor memory grows by {format_bytes(rate)} a step.",
+        _cause(rate),
         evidence,
         _advice(holder, in_graph or (holder is None and bool(from_forward))),
         _keeping_line(run, holder, made)._replace(holder=name),
         {"bytes_per_step": rate},
     )
+
+
+def _beside_a_store(
+    run: Run, device: int, old: Old, bounded: dict[str, Any] | None, warnings: list[str]
+) -> Finding | None:
+    """A store that fills must not hide a smaller leak. Growth without a holder may be the store's."""
+    its_own = run.store.columns(
+        f"SELECT frame FROM allocations WHERE {one_of('track', _tracks(run))} "
+        f"AND {one_of('start', _witnesses(bounded))}"
+    )["frame"]
+    kept = ~np.isin(old.frame, its_own)
+    rest = Old._make(column[kept] for column in old)
+    if kept.all() or not (rate := growth_per_step(rest, len(run.start))):
+        return None
+    finding = _describe(run, device, rest, rate, warnings)
+    return finding if finding and finding.where.holder else None
+
+
+def _witnesses(holder: object) -> list[int]:
+    """When some of its tensors were made."""
+    return [born for born in fact(holder, "born_ns", list, []) if type(born) is int and abs(born) < 2**63]
 
 
 def _births(run: Run, frames: list[int], joining: list[int]) -> Times:
@@ -76,12 +137,18 @@ def _births(run: Run, frames: list[int], joining: list[int]) -> Times:
     )["start"]
 
 
+def _is_in_graph(holder: dict[str, Any] | None) -> bool:
+    return bool(2 * fact(holder, "graph_bytes", int, 0) > fact(holder, "bytes", int, 0))
+
+
 def _bound(holder: dict[str, Any] | None) -> str | None:
+    if fact(holder, "is_tensor", bool) and _is_in_graph(holder):
+        return None  # cutting a tensor short does not cut its graph
     if (limit := fact(holder, "limit", int)) is not None:
         return f"it has room for {counted(limit, 'item')}"
     if fact(holder, "is_dataset_cache", bool):
         return "it is a dataset's cache of its examples"
-    return "the code that adds to it also takes from it" if fact(holder, "is_trimmed", bool) else None
+    return "the code that adds to it also limits its length" if fact(holder, "is_trimmed", bool) else None
 
 
 def _holder(run: Run, births: Times) -> dict[str, Any] | None:
@@ -90,11 +157,7 @@ def _holder(run: Run, births: Times) -> dict[str, Any] | None:
         matching = [
             holder
             for holder in fact(note, "holders", list, [])
-            if fact(holder, "name", str)
-            and any(
-                type(born) is int and abs(born) < 2**63 and born in births
-                for born in fact(holder, "born_ns", list, [])
-            )
+            if fact(holder, "name", str) and any(born in births for born in _witnesses(holder))
         ]
         if matching:
             most = max(fact(holder, "bytes", int, 0) for holder in matching)

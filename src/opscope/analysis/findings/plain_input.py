@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from opscope.analysis.findings import culprits, dispatch_bound, thresholds
+from opscope.analysis.findings import culprits, thresholds
 from opscope.analysis.findings.culprits import Activity, function_of
 from opscope.analysis.findings.gc_pause import pauses_recur
 from opscope.analysis.findings.run import Run
@@ -26,7 +26,7 @@ _LIBRARY_CHORES = re.compile(r"/torch/(optim|distributed|_dynamo|_inductor|nn/ut
 _MODEL_LIKE = 0.25  # this much of the time inside operators, and a function may be part of the model
 
 
-def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
+def find_plain_input(run: Run, is_flooded: bool) -> tuple[Times, list[Activity]]:
     """The time in each step that went to making batches, and what was seen of it."""
     everything = Phase.DATA, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER, Phase.COMPILE, Phase.GC
     between = run.moments - run.during(*everything) - run.device_busy - run.engine_busy
@@ -42,7 +42,7 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
     for activity in seen:
         own, precedes = _apart_from(activity.frames, model_call)
         functions = [function_of(run.store, frame) for frame in own]
-        names = [_in_words(function.name) for function in functions if function.origin == Origin.USER]
+        names = [in_words(function.name) for function in functions if function.origin == Origin.USER]
         # With no model's call to part from, any function on the stack may be the one that the loop calls.
         name = next((name for name in names if model_call or _FETCHES.search(name)), "")
         is_chore = _OF_CHORES.search(name)
@@ -53,9 +53,7 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
         elif precedes and not is_chore:
             early.append(activity)
     # Code that is not named as input is better known for the long collections or the flood that it sets off.
-    if early and (
-        pauses_recur(run) or _is_model_work(run, early, seen, recurring) or dispatch_bound.find(run)
-    ):
+    if early and (is_flooded or pauses_recur(run) or _is_model_work(run, early, seen, recurring)):
         early = []
     making = named + early
     if not _were_seen_enough(making):
@@ -64,7 +62,7 @@ def find_plain_input(run: Run) -> tuple[Times, list[Activity]]:
     return (run.per_step(between) * share).astype(lost.dtype), making
 
 
-def _in_words(name: str) -> str:
+def in_words(name: str) -> str:
     return " ".join(_WORDS.findall(name.rpartition("<locals>.")[2])).lower()
 
 

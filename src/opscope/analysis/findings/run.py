@@ -79,12 +79,15 @@ class Run:
 
     @cached_property
     def engine_busy(self) -> Intervals:
-        """When graphs ran on other threads, as JAX's do after the call that starts them has returned."""
+        """When graphs ran on other threads, as JAX's do after the call that starts them has returned.
+
+        MXNet runs eager operators that way too.
+        """
         others = [track for track in self.threads if track not in self.stepping_tracks]
-        tracks = self.store.dimensions.tracks
-        queues = [track for track in others if tracks[track].label.startswith("MXNet thread")]
-        in_graph = one_of("name", names_of_kind(self.store, SpanKind.GRAPH_OPERATOR))
-        return self.spans(others, f"({in_graph} OR {one_of('track', queues)})")
+        kinds = [SpanKind.GRAPH_OPERATOR]
+        if "mxnet" in fact(self.process.info, "versions", dict, {}):
+            kinds.append(SpanKind.OPERATOR)
+        return self.spans(others, one_of("name", names_of_kind(self.store, *kinds)))
 
     def during(self, *phases: Phase) -> Intervals:
         """Another thread's data or forward phase is not this loop's, but its backward and its pauses are."""

@@ -13,6 +13,7 @@ TRACED_CALL_NS = 150  # what --python adds to a call, which is taken off the tim
 # memory-growth
 LEAST_GROWTH_STEPS = 6
 LEAST_RISES = 3
+LASTING_STEPS = 32  # or a quarter of the run
 GROWTH_PER_STEP_BYTES = 16 * 1024
 GROWTH_IN_ALL_BYTES = 32 * 1024 * 1024  # growth this large counts however slow it is
 KEPT_PACE = 0.7  # late growth against early growth; a cache that fills slows down
@@ -25,6 +26,9 @@ LOOP_CALLS = 30  # of one operator in one layer; a loop's backward pass counts t
 FLOOD_OPTIMIZER_OPERATORS = 1000  # a step, from an optimizer, which issues about ten for each parameter
 FLOOD_SHARE = 0.5
 DEEP_MODEL_FLOOD_SHARE = 0.75  # with no loop to take out, where the operators are those of many layers
+FLOOD_CALLS = 512  # steps of inference that make a flood together, if each is a tiny call
+TINY_CALL_NS = 250_000
+STEPLESS_OPERATORS = 8000  # in a run without steps, before it is judged
 
 # dominant-layer
 LAYER_STEP_SHARE = 0.3

@@ -1,6 +1,8 @@
 """Programs with nothing to fix, each of which looks a little like one with a problem."""
 
 import functools
+import queue
+import threading
 import time
 from collections import deque
 
@@ -220,3 +222,84 @@ def case_functional_trunk():
     for _ in range(12):
         features = trunk(inputs)
         update(optimizer, functional.cross_entropy(head(features), labels))
+
+
+def case_history_of_lbfgs():
+    model, (inputs, labels) = mlp(64, 128, 128, 10), batch(256, 64)
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), lr=0.1, max_iter=8, tolerance_change=0, tolerance_grad=0
+    )
+
+    def closure():
+        optimizer.zero_grad()
+        loss = functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+        return loss
+
+    for _ in range(12):
+        optimizer.step(closure)
+
+
+class Ring:
+    def __init__(self, size):
+        self.size, self.items, self.next = size, [], 0
+
+    def append(self, item):
+        if len(self.items) < self.size:
+            self.items.append(item)
+        else:
+            self.items[self.next] = item
+        self.next = (self.next + 1) % self.size
+
+
+class Window:
+    items = ()
+
+    def append(self, item):
+        self.items = [*self.items, item][-100:]
+
+
+def case_unfilled_ring():
+    keep_recent(Ring(100))
+
+
+def case_unfilled_window():
+    keep_recent(Window())
+
+
+def keep_arrays(kept, make):
+    model, (inputs, labels), array = even_mlp(), batch(128, 256), torch.randn(24, 128, 256).numpy().copy()
+    optimizer, numbers = sgd(model), []
+    for number in range(24):
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+        kept.append(torch.from_numpy(make(array[number])))
+        numbers.append(labels[0])
+
+
+def case_views_of_one_array():
+    keep_arrays([], lambda rows: rows)
+
+
+def case_full_queue_of_arrays():
+    keep_arrays(deque(maxlen=4), lambda rows: rows + 1)
+
+
+def case_attention_of_the_one_block():
+    block = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model = nn.Sequential(nn.Embedding(50, 32), block, nn.Flatten(0, 1), nn.Linear(32, 50))
+    tokens = torch.randint(50, (1, 512))
+    fit(model, [(tokens, tokens.flatten())] * 7)
+
+
+def case_server_with_few_requests():
+    model, requests = even_mlp().eval(), queue.Queue()
+
+    def client():
+        for _ in range(12):
+            time.sleep(0.03)
+            requests.put(torch.randn(8, 256))
+
+    threading.Thread(target=client).start()
+    with torch.no_grad():
+        for _ in range(12):
+            model(requests.get())

@@ -3,9 +3,10 @@
 from collections import defaultdict, deque
 
 import torch
-from parts import batch, even_mlp, mlp, sgd, update
+from parts import batch, even_mlp, mlp, sgd, spin, update
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 OUTPUTS = []
 
@@ -153,3 +154,73 @@ def case_as_arrays():
     model, predictions = even_mlp(), []
     for inputs in steps(model):
         predictions.append({"hidden": model[0](inputs).detach().numpy()})  # keeps: as_arrays
+
+
+def case_late_after_a_cache():
+    model, cache, kept = mlp(256, 16, 10), [], []
+    for step, inputs in enumerate(steps(model, 80)):
+        if step < 56:
+            cache.append(inputs - 1)
+        else:
+            kept.append(inputs + 1)  # keeps: late_after_a_cache
+
+
+def case_beside_a_filling_queue():
+    recent, kept = deque(maxlen=500), []
+    for inputs in steps(even_mlp()):
+        recent.append(inputs.repeat(4, 1))
+        kept.append(inputs + 1)  # keeps: beside_a_filling_queue
+
+
+def case_from_numpy():
+    seen, labels = [], []
+    for inputs in steps(even_mlp()):
+        labels.append(inputs.argmax())
+        seen.append(torch.from_numpy(inputs.numpy() + 1))  # keeps: from_numpy
+
+
+def case_from_workers():
+    model, log = even_mlp(), {"batches": []}
+    optimizer = sgd(model)
+    for inputs, labels in DataLoader(
+        [batch(128, 256)] * 20, batch_size=None, num_workers=1, collate_fn=copied
+    ):
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+        log["batches"].append((inputs, labels))  # keeps: from_workers
+        spin(1_000_000)  # or passing the batches would be a finding too
+
+
+def copied(tensors):
+    return [tensor.clone() for tensor in tensors]
+
+
+class Monitor:
+    def __init__(self, weight):
+        self.gradients, self.max_size = [], 1000
+        weight.register_hook(self.on_gradient)
+
+    def on_gradient(self, gradient):
+        self.gradients.append(gradient.clone())  # keeps: gradient_hook
+
+
+def case_gradient_hook():
+    model = even_mlp()
+    Monitor(model[0].weight)
+    for _ in steps(model):
+        pass
+
+
+def track(tensor, tracked=[]):  # noqa: B006
+    tracked.append(tensor)  # keeps: default_argument
+
+
+def case_default_argument():
+    for inputs in steps(even_mlp()):
+        track(inputs + 1)
+
+
+def case_items_across_steps():
+    model, results = even_mlp(), {}
+    for number in range(20):
+        inputs = torch.randn(128, 256)
+        results[f"request {number}"] = model(inputs).repeat(1, 8).softmax(1)  # keeps: items_across_steps

@@ -163,6 +163,20 @@ def case_loop_that_opens_the_step():
         update(optimizer, functional.cross_entropy(model(inputs), labels))
 
 
+@torch.no_grad()
+def score_each(model, rows):
+    return [model(row).argmax().item() for row in rows]
+
+
+def case_loop_over_calls():
+    score_each(small_mlp(), torch.randn(2000, 32))
+
+
+def case_loop_without_steps():
+    for _ in range(30):
+        unroll(torch.randn(4, 8), torch.randn(8, 8))
+
+
 def case_wide_middle_layer():
     fit(mlp(64, 64, 64, 1536, 1536, 64, 10), [batch(128, 64)] * 7)
 
