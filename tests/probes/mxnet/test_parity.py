@@ -12,9 +12,20 @@ import opscope
 pytestmark = needs_mxnet
 
 WORKLOADS = ["imperative", "symbolic", "hybrid", "objects", "custom"]
-# A wait is an operator only if the array happens not to be ready. Custom operators run on threads that
-# start as needed, each with its own seed, and that may free arrays after the stop, so they come last.
-BY_CHANCE = {"custom": ("WaitForVar", "DeleteVariable", "SetSeed", "Memory: cpu/0")}
+# The engine makes these rows by chance, under either profiler. A wait is an operator only if the array is not
+# ready yet. A custom operator runs on a thread of its own, which no wait covers once the result is there:
+# - Whichever thread lets go of an array last deletes it, and the row takes that thread's prefix. Under
+#   mx.profiler alone, DeleteVariable counts 5, 9 or 10 from run to run.
+# - That may be after the stop, which loses a memory sample, so this workload comes last.
+# - If the thread is not yet idle when the backward pass comes, a second one starts and seeds itself.
+BY_CHANCE = {
+    "custom": (
+        "WaitForVar",
+        "DeleteVariable",
+        "Memory: cpu/0",
+        "_backward_Double::ResourceParallelRandomSetSeed",
+    )
+}
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +59,8 @@ def test_categories_names_and_counts_are_the_originals(results, workload):
 def test_custom_operators_have_their_rows(results):
     rows = results[1]["custom"]["Time"]["Custom Operator"]
     assert {"Double::pure_python", "_backward_Double::pure_python", "Double::_mul_scalar"} <= set(rows)
+    assert "DeleteVariable" in results[1]["custom"]["Time"]["operator"]
+    assert "Memory: cpu/0" in results[1]["custom"]["Memory"]["Device Storage"]
 
 
 @pytest.mark.parametrize("workload", [name for name in WORKLOADS if name != "objects"])
