@@ -22,6 +22,7 @@ from opscope.mxapi.controller import Controller
 from opscope.mxapi.errors import refusal
 from opscope.mxapi.objects import Counter, Domain, Event, Frame, Marker, Task, scope
 from opscope.mxapi.servers import set_kvstore_handle
+from opscope.probes.mxnet import redirect
 
 __all__ = [
     "Counter",
@@ -64,6 +65,7 @@ def set_config(**kwargs: Any) -> None:
     if _is_server(str(kwargs.get("profile_process", "worker")), None):
         servers.configure(kwargs)
         return
+    redirect.take_unused_config()  # these replace it
     _exclusively(lambda: _controller.configure(parsed))
     if parsed.fusion == "split" and "fusion" not in kwargs:
         notice(
@@ -77,8 +79,10 @@ def set_state(state: str = "stop", profile_process: str = "worker") -> None:
     _check("state", state, ("run", "stop"), KeyError)
     if _is_server(profile_process):
         servers.send("MXSetProcessProfilerState", state == "run")
-    else:
-        _exclusively(_controller.run if state == "run" else _controller.stop)
+        return
+    if state == "run" and (settings := redirect.take_unused_config()):
+        set_config(**settings)
+    _exclusively(_controller.run if state == "run" else _controller.stop)
 
 
 def pause(profile_process: str = "worker") -> None:
@@ -169,6 +173,7 @@ def _deprecated(old: str, new: str) -> None:
 # Both come after the recorder's own hooks, so ours runs before it at exit and after it in a child.
 atexit.register(_controller.at_exit)
 os.register_at_fork(after_in_child=_controller.after_fork_in_child)
+redirect.overhear_config()
 
 if config.starts_by_itself():
     try:

@@ -101,6 +101,22 @@ def test_a_program_that_calls_mx_profiler_itself(tmp_path):
     assert left_in(tmp_path) == ["out.opscope", "own.json"]
 
 
+def test_a_changed_import_starts_with_what_was_configured_through_mx_profiler(tmp_path):
+    source = """
+        import mxnet as mx
+        from opscope import profiler
+        mx.profiler.set_config(profile_api=False, filename="own.json")
+        profiler.set_state("run")
+        mx.nd.sqrt(mx.nd.ones(3))
+        mx.profiler.set_state("stop")
+        mx.nd.sqrt(mx.nd.ones(3))
+    """
+    run_mxnet(tmp_path, source, prelude="")
+    assert left_in(tmp_path) == ["own.json"]
+    spans = spans_in(tmp_path / "own.json")
+    assert (spans["sqrt"], spans["MXImperativeInvokeEx"]) == (1, 0)
+
+
 @pytest.mark.parametrize("launcher", [RUN, ()])
 def test_autostart(tmp_path, launcher):
     source = (

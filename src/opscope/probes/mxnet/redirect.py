@@ -19,6 +19,7 @@ _FUNCTIONS = (
 _CLASSES = ("Domain", "Task", "Frame", "Event", "Counter", "Marker")
 
 _is_used = False
+_unused_config: dict[str, object] = {}
 
 
 def is_used() -> bool:
@@ -47,6 +48,34 @@ def install(module: ModuleType) -> Callable[[], None]:
     hooks = {"__getattr__": find_class, "__all__": public}  # without the list, `import *` misses the classes
     vars(module).update(hooks)
     return undo
+
+
+def overhear_config() -> None:
+    """For a program that configures through `mx.profiler`, and starts through the import that it changed."""
+    module: Any = sys.modules.get("mxnet.profiler")
+    if module is None or "__getattr__" in vars(module):  # then its calls come to us already
+        return
+    set_config, set_state = module.set_config, module.set_state
+
+    @functools.wraps(set_config)
+    def configure(**kwargs: object) -> None:
+        set_config(**kwargs)
+        if kwargs.get("profile_process") != "server":
+            _unused_config.clear()
+            _unused_config.update(kwargs)
+
+    @functools.wraps(set_state)
+    def switch(*args: object, **kwargs: object) -> None:
+        _unused_config.clear()  # MXNet's profiler has it in use, and the file is its own
+        set_state(*args, **kwargs)
+
+    module.set_config, module.set_state = configure, switch
+
+
+def take_unused_config() -> dict[str, object]:
+    config = dict(_unused_config)
+    _unused_config.clear()
+    return config
 
 
 def take_over_autostart() -> None:
