@@ -73,6 +73,25 @@ for _ in range(5):
     assert run_program(tmp_path, 1, source).stderr == ""
 
 
+def test_a_fork_while_the_error_of_a_run_is_kept(tmp_path):
+    source = """
+import signal, opscope
+options.intra_op_num_threads = 3
+threaded = InferenceSession("chain.onnx", options)
+with opscope.profile("inner.opscope", fusion="split"):
+    try:
+        threaded.run(None, {"x": [[0.0]]})
+    except Exception as error:
+        kept = error
+if os.fork() == 0:
+    signal.alarm(60)
+    del kept
+    os._exit(0)
+assert os.wait()[1] == 0
+"""
+    assert run_program(tmp_path, 1, source).stderr == ""
+
+
 def test_a_program_that_closes_every_descriptor_keeps_its_own_files(tmp_path):
     source = """
 run(1)

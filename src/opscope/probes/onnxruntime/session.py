@@ -114,6 +114,8 @@ class Session:
                     continue
                 began = profiler.engine.get_profiling_start_time_ns
                 self._unpatched.end_profiling(profiler.engine)
+                # A traceback may keep the profiler, and a forked child would hang on ending this engine.
+                profiler.engine = None
                 with open(profiler.descriptor, "rb", closefd=False) as file:
                     if profiler.runs:
                         count = self._hand_over(file, began, profiler.runs, profiler.skipped_runs)
