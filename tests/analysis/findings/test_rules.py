@@ -236,6 +236,22 @@ def test_a_layer_that_does_its_own_work_is_measured_by_its_like(times, expected)
     assert [finding.where.layer for finding in findings(run)] == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "dur", "expected"),
+    [("Attention", 800, ["block.attn"]), ("Attention", 250, []), ("MultiheadAttention", 800, [])],
+)
+def test_the_one_blocks_attention_counts_if_it_is_by_hand_and_most_of_the_model(kind, dur, expected):
+    run = loop()
+    for start in starts():
+        block = run.layer("block", type="Block")
+        run.layer_call(block, start, start + dur + 120, own=0)
+        run.layer_call(run.layer("block.attn", block, kind), start, start + dur)
+        for at, part in enumerate(["LayerNorm", "Linear", "Linear", "Linear"]):
+            began = start + dur + 30 * at
+            run.layer_call(run.layer(f"block.{at}", block, part), began, began + 30)
+    assert [finding.where.layer for finding in findings(run)] == expected
+
+
 def test_waiting_for_mxnets_engine_is_no_input():
     run = waiting_for_data(600)
     run.span("Convolution", 0, 12_000, track=run.thread("worker"))

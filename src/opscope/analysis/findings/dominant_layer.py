@@ -78,7 +78,13 @@ def find(run: Run) -> Finding | None:
         return None
     if not _is_out_of_place(run, layer, others, layer.time / model_time):
         return None
-    if _is_the_transformer(chain, others) and not _is_in_python(run, _forward(run, layer)):
+    # Attention that is written by hand has a fused form to go to.
+    is_replaceable = (
+        layer.kind != "MultiheadAttention" and layer.time >= thresholds.SMALL_MODEL_SHARE * model_time
+    )
+    if _is_the_transformer(chain, others) and not (
+        is_replaceable or _is_in_python(run, _forward(run, layer))
+    ):
         return None
     return _describe(run, layer, rival, share, model_time, len(others))
 
