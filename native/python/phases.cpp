@@ -9,8 +9,9 @@
 namespace opscope::python {
 namespace {
 
-// Marked steps count above an optimizer's steps, and those above calls of a model.
-enum Rank { kNoRank, kModelRank, kOptimizerRank, kMarkedRank };
+// Marked steps count above an optimizer's steps, those above calls of a model, and those above backward
+// passes.
+enum Rank { kNoRank, kBackwardRank, kModelRank, kOptimizerRank, kMarkedRank };
 
 // Another source of the same rank takes over once the driver has been silent for this many of its steps.
 constexpr int64_t kSilentSteps = 16;
@@ -188,7 +189,9 @@ bool end_phase(ThreadLog& thread) {
   if (open.phase == Phase::kData && g_steps.rank == kOptimizerRank) ++g_steps.batches;
   if (!open.drives_steps) return true;
   if (open.phase == Phase::kOptimizer) return count_step(kOptimizerRank, open.name, number + 1);
-  if (open.phase == Phase::kForward && !g_steps.trains) return count_step(kModelRank, open.name, number + 1);
+  if (g_steps.trains) return true;
+  if (open.phase == Phase::kForward) return count_step(kModelRank, open.name, number + 1);
+  if (open.phase == Phase::kBackward) return count_step(kBackwardRank, open.name, number + 1);
   return true;
 }
 

@@ -18,11 +18,11 @@ WARM_UP_SLOWDOWN = 1.5
 RARE_OPTIMIZER_RATIO = 10
 
 NO_STEPS = (
-    "No steps were found: there is no optimizer step, model call or marked step in this recording. "
+    "No steps were found: there is no optimizer step, model call, backward pass or marked step in this recording. "
     "Call opscope.step() at the end of each iteration, and leave `steps` in --only."
 )
 
-Basis = Literal["marks", "optimizer", "model"]
+Basis = Literal["marks", "optimizer", "model", "backward"]
 _Rows = NDArray[np.intp]
 
 
@@ -129,11 +129,13 @@ def _find(store: Store, process: int) -> Steps | None:
         basis, (rows, number) = "optimizer", _optimizer_steps(phases)
     elif len(rows := _model_calls(store, phases)):
         basis, number = "model", phases.number[rows]
+    elif len(rows := np.flatnonzero(phases.phase == Phase.BACKWARD)):
+        basis, number = "backward", phases.number[rows]
     else:
         return None
     start, end, track = phases.start[rows], phases.end[rows], phases.track[rows]
     whole_first = basis == "marks"
-    if basis == "optimizer" or (basis == "model" and len(np.unique(track)) == 1):
+    if basis == "optimizer" or (basis != "marks" and len(np.unique(track)) == 1):
         if basis == "model":
             end = _end_after_backward(phases, start, end)
         # --steps switches recording on between two steps; anything else may do so in the middle of one.

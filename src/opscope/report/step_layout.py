@@ -9,7 +9,12 @@ from opscope.report.terminal import Section
 from opscope.units import counted, format_share, format_time
 
 _TITLES = {"communication": "Comm.", "gc": "GC"}
-_FOUND_FROM = {"marks": "marked steps", "optimizer": "steps of {}", "model": "calls of {}"}
+_FOUND_FROM = {
+    "marks": "marked steps",
+    "optimizer": "steps of {}",
+    "model": "calls of {}",
+    "backward": "backward passes",
+}
 
 
 def sections(result: Result, rows: Sequence[Row]) -> list[Section]:

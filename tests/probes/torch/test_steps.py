@@ -35,6 +35,15 @@ def infer(batches):
         model(batch)
 
 
+def descend(batches):
+    weight = torch.ones(1, 4, requires_grad=True)
+    for index in range(batches):
+        with opscope.span(f"batch {index}"):
+            loss = nn.functional.linear(torch.ones(4), weight)
+        loss.backward()
+        weight.data -= weight.grad
+
+
 @pytest.mark.parametrize(
     ("work", "steps", "batches"),
     [
@@ -42,8 +51,9 @@ def infer(batches):
         (lambda: train(12, accumulate=3), 4, [6, 7, 8, 9, 10, 11]),
         (lambda: train(8, optimizers=2), 8, [2, 3]),
         (lambda: infer(8), 8, [2, 3]),
+        (lambda: descend(8), 8, [2, 3]),
     ],
-    ids=["training", "accumulation", "two optimizers", "inference"],
+    ids=["training", "accumulation", "two optimizers", "inference", "plain tensors"],
 )
 def test_steps_are_found_and_a_window_holds_exactly_its_own(work, steps, batches, tmp_path):
     with opscope.profile(tmp_path / "all"):

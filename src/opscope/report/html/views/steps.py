@@ -12,7 +12,12 @@ from opscope.units import format_time
 _MOST_BARS = 500
 _MOST_PROCESSES = 8
 _LABELS = {"data": "Waiting for data"}
-_FOUND_FROM = {"marks": "Marked steps", "optimizer": "Steps of {}", "model": "Calls of {}"}
+_FOUND_FROM = {
+    "marks": "Marked steps",
+    "optimizer": "Steps of {}",
+    "model": "Calls of {}",
+    "backward": "Backward passes",
+}
 _OVERLAYS = {"compile": "compiling", "gc": "collecting garbage"}
 
 
