@@ -37,6 +37,7 @@ class Flood(NamedTuple):
     typical_ns: float
     commonest: str
     by_optimizer: bool
+    is_loop: bool
     where: Where
     caller: str | None
 
@@ -53,6 +54,11 @@ class Flood(NamedTuple):
     def advice(self) -> str:
         if self.by_optimizer:
             return "Pass fused=True to the optimizer, or join the many small parameters into a few."
+        if not self.is_loop:
+            return (
+                "Use a larger batch, which does more work in the same number of calls, or compile the model "
+                "with torch.compile."
+            )
         name = self.where.function
         return (
             f"Replace the loop {f'in or around {name}' if name else 'that issues them'} with operations on "
@@ -110,6 +116,7 @@ def measure(run: Run) -> Flood | None:
         float(np.median(found.dur[flood])),
         run.store.dimensions.names[int(np.bincount(found.name[blamed]).argmax())].name,
         by_optimizer,
+        bool(is_loop),
         *_issuer(run, found, blamed),
     )
 
