@@ -18,7 +18,7 @@ WARM_UP_SLOWDOWN = 1.5
 RARE_OPTIMIZER_RATIO = 10
 
 NO_STEPS = (
-    "No steps were found: there is no optimizer step, model call, backward pass or marked step in this recording. "
+    "No steps were found: this recording has no optimizer step, model call, backward pass or marked step. "
     "Call opscope.step() at the end of each iteration, and leave `steps` in --only."
 )
 

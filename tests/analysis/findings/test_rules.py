@@ -246,9 +246,9 @@ def test_the_one_blocks_attention_counts_if_it_is_by_hand_and_most_of_the_model(
         block = run.layer("block", type="Block")
         run.layer_call(block, start, start + dur + 120, own=0)
         run.layer_call(run.layer("block.attn", block, kind), start, start + dur)
-        for at, part in enumerate(["LayerNorm", "Linear", "Linear", "Linear"]):
-            began = start + dur + 30 * at
-            run.layer_call(run.layer(f"block.{at}", block, part), began, began + 30)
+        for number, part in enumerate(["LayerNorm", "Linear", "Linear", "Linear"]):
+            began = start + dur + 30 * number
+            run.layer_call(run.layer(f"block.{number}", block, part), began, began + 30)
     assert [finding.where.layer for finding in findings(run)] == expected
 
 

@@ -207,7 +207,10 @@ def _issuer(run: Run, found: _Operators, blamed: NDArray[Any]) -> tuple[Where, s
     moments = union(start - np.minimum(found.lead[blamed], thresholds.TINY_OPERATOR_NS), found.end[blamed])
     seen = culprits.allocating(store, run.stepping_tracks, moments)
     if 4 * culprits.total(seen) < len(start):  # views and updates in place make no tensors
-        seen = culprits.sampled(store, run.stepping_tracks, moments) or seen
+        # A sampler that shares the program's core stretches the very gap that it falls in.
+        follows = blamed[1:] & (found.lead[1:] <= thresholds.TINY_OPERATOR_NS)
+        gaps = union(found.end[:-1][follows], found.start[1:][follows])
+        seen = culprits.sampled(store, run.stepping_tracks, moments | gaps) or seen
     culprit = culprits.blame(store, seen)
     counts = np.bincount(found.layer[blamed])
     layer = int(counts.argmax()) if 2 * counts.max() > len(start) else 0

@@ -144,7 +144,7 @@ def clip_each(model):
 def case_loop_in_place():
     model, (inputs, labels) = small_mlp(), batch(8, 32)
     optimizer = sgd(model)
-    for _ in range(12):
+    for _ in range(40):
         functional.cross_entropy(model(inputs), labels).backward()
         clip_each(model)
         optimizer.step()
