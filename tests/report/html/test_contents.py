@@ -160,7 +160,7 @@ def test_imported_python_calls_are_drawn_once_and_are_no_operators(tmp_path):
     views = contents(load(tmp_path, events))
     (drawn,) = blocks_of(views["Timeline"], "timeline")
     assert names_drawn(drawn) == {"main", "aten::mm"}
-    assert "train.py(3)" not in str(views["Overview"])
+    assert "train.py(3)" not in str(views["Overview"]) and "Slowest functions" in str(views["Overview"])
     assert "train.py(3)" in str(views["Operators"])
 
 

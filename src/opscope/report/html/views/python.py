@@ -31,7 +31,7 @@ _STATES = [
 
 def view(subject: Subject) -> list[Block]:
     store = subject.store
-    lines, functions = store.derived(by_line), by_function(store)
+    lines, functions = store.derived(by_line), store.derived(by_function)
     is_sampled = bool(lines.extra["sampled_us"])
     results = [("Lines", lines), ("Functions", functions)][:: 1 if is_sampled else -1]
     if not lines.rows and not functions.rows:
@@ -60,6 +60,8 @@ def view(subject: Subject) -> list[Block]:
 def glance(subject: Subject) -> list[Block]:
     result = subject.store.derived(by_line)
     timed = [row for row in result.rows if row["self_us"]]
+    if not timed:
+        return _slowest_functions(subject)
     rows = ([row for row in timed if row["origin"] == "user"] or timed)[:GLANCE_ROWS]
     columns = [
         text(
@@ -69,9 +71,16 @@ def glance(subject: Subject) -> list[Block]:
         column("self_us"),
         share("Share", "self_us", result.extra["sampled_us"], bar="forward"),
     ]
-    return (
-        [blocks.card("Hottest lines", table(columns, rows), about="Sampled", more="Python")] if rows else []
-    )
+    return [blocks.card("Hottest lines", table(columns, rows), about="Sampled", more="Python")]
+
+
+def _slowest_functions(subject: Subject) -> list[Block]:
+    timed = [row for row in subject.store.derived(by_function).rows if row["self_us"]]
+    whole = sum(row["self_us"] for row in timed)
+    columns = [text("Function", "name"), column("self_us"), share("Share", "self_us", whole, bar="forward")]
+    rows = heapq.nlargest(GLANCE_ROWS, timed, key=lambda row: row["self_us"])
+    card = blocks.card("Slowest functions", table(columns, rows), about="Traced", more="Python")
+    return [card] if rows else []
 
 
 def _table(subject: Subject, result: Result, rows: list[Row], source: SourceLines) -> Block:
