@@ -58,7 +58,9 @@ def _overview(results: Sequence[Row]) -> list[Block]:
 
 
 def _against_baseline(case: Row) -> str:
-    return f"median, {case['speedup']:.2f}× its baseline's speed" if case["speedup"] else "median"
+    if not (speedup := case["speedup"]):
+        return "median"
+    return f"median, {speedup:{'.2g' if speedup < 0.1 else '.2f'}}× its baseline's speed"
 
 
 def _cases(results: Sequence[Row]) -> Block:
