@@ -1,5 +1,6 @@
 import json
 import re
+import signal
 
 import pytest
 from handmade import Recording, at, store_of
@@ -145,3 +146,18 @@ def test_decimals_inside_lists_and_structs_are_numbers(tmp_path):
         pass
     (row,) = opscope.load(tmp_path).sql("SELECT [1.5] AS list, {'share': 0.5} AS struct")
     assert json.dumps(row) == '{"list": [1.5], "struct": {"share": 0.5}}'
+
+
+def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
+    store = store_of(Recording())
+    sql.run_query(store, "SELECT 1")
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for ask, rows in ((store.rows, 10**9), (lambda query: sql.run_query(store, query), 10**15)):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)  # of CPU time, so the query is under way
+                ask(f"SELECT max(hash(range)) FROM range({rows})")
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+    assert store.rows("SELECT 1") == [(1,)]

@@ -111,7 +111,7 @@ def publish(store: Store) -> None:
         },
     )
     for table in _PUBLIC:
-        store.db.execute(f"CREATE OR REPLACE VIEW main.{table} AS {public_query(store, table)}")
+        store.rows(f"CREATE OR REPLACE VIEW main.{table} AS {public_query(store, table)}")
 
 
 def _define_text(store: Store) -> None:
@@ -142,7 +142,7 @@ def _text_table(store: Store, table: str, columns: str, rows: Iterable[Sequence[
     records = [dict(zip(types, (number, *row), strict=True)) for number, row in enumerate(rows, 1)]
     # UTF-8 cannot hold a lone surrogate, so it is spelled out.
     text = _SURROGATE.sub(lambda found: rf"\\u{ord(found[0]):04x}", json.dumps(records, ensure_ascii=False))
-    store.db.execute(
+    store.rows(
         f"CREATE OR REPLACE TABLE raw.{table} AS SELECT unnest(from_json(?, ?), recursive := true)",
         [text, json.dumps([types])],
     )

@@ -2,6 +2,7 @@
 
 import decimal
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import duckdb
@@ -15,6 +16,7 @@ from opscope.units import printable
 
 MOST_VALUES = 5_000_000  # a result is held as Python objects, at about 100 bytes a value
 
+_PATIENCE_SECONDS = 0.1
 _HELP = f"The tables are {', '.join(PUBLIC_TABLES)}; `DESCRIBE spans` lists one's columns."
 # Guesses at another table, which may be an internal one.
 _TABLE_HINT = re.compile(r'\nDid you mean "[^\n]*\?')
@@ -29,10 +31,7 @@ def run_query(store: Store, query: str) -> Result:
         hide_progress_bar(cursor)
         cursor.execute("USE main; SET python_enable_replacements = false; BEGIN")
         try:
-            for statement in _one_question(cursor, query):
-                cursor.execute(statement)
-            columns = _distinct([column[0] for column in cursor.description or ()])
-            values = cursor.fetchmany(MOST_VALUES // len(columns) + 1)
+            columns, values = _answer(cursor, query)
         except (duckdb.Error, OverflowError) as error:
             reason = "\n".join(map(printable, _TABLE_HINT.sub("", str(error)).strip().split("\n")))
             raise OpscopeError(f"the query failed: {reason}\n{_HELP}") from None
@@ -44,6 +43,27 @@ def run_query(store: Store, query: str) -> Result:
     rows = [dict(zip(columns, map(_plain, row), strict=True)) for row in values]
     dropped = ["Events that --keep let go are in no table."] if store.row_counts["dropped"] else []
     return Result("sql", rows, dropped, {"columns": columns})
+
+
+def _answer(cursor: duckdb.DuckDBPyConnection, query: str) -> tuple[list[str], list[tuple[Any, ...]]]:
+    """Asked in another thread: DuckDB may ignore Ctrl-C until a task ends, and this one need not end."""
+
+    def ask() -> tuple[list[str], list[tuple[Any, ...]]]:
+        for statement in _one_question(cursor, query):
+            cursor.execute(statement)
+        columns = _distinct([column[0] for column in cursor.description or ()])
+        return columns, cursor.fetchmany(MOST_VALUES // len(columns) + 1)
+
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(ask)
+        try:
+            while not wait([answer], _PATIENCE_SECONDS).done:  # the signal may reach another thread
+                pass
+        finally:
+            while not answer.done():
+                cursor.interrupt()
+                wait([answer], _PATIENCE_SECONDS)
+        return answer.result()
 
 
 def _one_question(cursor: duckdb.DuckDBPyConnection, query: str) -> list[Any]:

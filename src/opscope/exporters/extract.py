@@ -7,7 +7,7 @@ import numpy as np
 
 from opscope.analysis.clocks import track_offsets
 from opscope.analysis.selection import Window
-from opscope.tables.progress import hide_progress_bar
+from opscope.tables.progress import hide_progress_bar, interruptible
 from opscope.tables.schema import STILL_ALIVE, TABLES
 from opscope.tables.store import Store
 
@@ -91,7 +91,7 @@ class Extract:
 
     def stream(self, query: str) -> Iterator[tuple[Any, ...]]:
         """A query's rows, a batch in memory at a time. Tables need their `raw.` prefix here."""
-        with self.store.db.cursor() as cursor:
+        with self.store.db.cursor() as cursor, interruptible(cursor):
             hide_progress_bar(cursor)
             cursor.execute(query)
             while rows := cursor.fetchmany(_BATCH):

@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from opscope.analysis.public_tables import public_query
 from opscope.exporters.extract import Extract
+from opscope.tables.progress import interruptible
 
 POLL_SECONDS = 0.2
 ROWS_A_TICK = 256
@@ -15,7 +16,7 @@ ROWS_A_TICK = 256
 def write_parquet(extract: Extract, file: BinaryIO) -> None:
     # DuckDB writes by name, and must not swap the open file for another.
     path = str(file.name).replace("'", "''")
-    with _counting(extract) as tick:
+    with _counting(extract) as tick, interruptible(extract.store.db):
         spans = f"(SELECT * EXCLUDE (shift) FROM {extract.table('spans')} WHERE {tick})"
         rows = public_query(extract.store, "spans", spans)
         extract.store.db.execute(

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from opscope.errors import OpscopeError
 from opscope.tables.dimensions import Dimensions
 from opscope.tables.part import Columns, Part
-from opscope.tables.progress import hide_progress_bar
+from opscope.tables.progress import hide_progress_bar, interruptible
 from opscope.tables.schema import TABLES
 
 MEMORY_LIMIT = "500MB"
@@ -95,17 +95,18 @@ class Store:
         return self._db
 
     def rows(self, query: str, parameters: Sequence[object] = ()) -> list[tuple[Any, ...]]:
-        with _room_errors():
+        with _room_errors(), interruptible(self._db):
             return self.db.execute(query, parameters).fetchall()
 
     def columns(self, query: str, parameters: Sequence[object] = ()) -> dict[str, NDArray[Any]]:
-        with _room_errors():
+        with _room_errors(), interruptible(self._db):
             return cast("dict[str, NDArray[Any]]", self.db.execute(query, parameters).fetchnumpy())
 
     def define(self, table: str, columns: Columns) -> None:
         """Make a small table of an analysis' own available to its queries, replacing any of that name."""
         self._db.register("incoming", {name: np.ascontiguousarray(v) for name, v in columns.items()})
-        self._db.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT * FROM incoming")
+        with interruptible(self._db):
+            self._db.execute(f"CREATE OR REPLACE TABLE {table} AS SELECT * FROM incoming")
         self._db.unregister("incoming")
 
     def derived(self, compute: Callable[["Store"], _Derived]) -> _Derived:
@@ -118,7 +119,7 @@ class Store:
         count = len(next(iter(columns.values())))
         if count:
             self._db.register("incoming", columns)
-            with _room_errors():
+            with _room_errors(), interruptible(self._db):
                 self._db.execute(f"INSERT INTO {table} BY NAME SELECT * FROM incoming")
             self._db.unregister("incoming")
             self.row_counts[table] += count
