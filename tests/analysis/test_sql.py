@@ -117,6 +117,13 @@ def test_results(trace):
     ]
 
 
+def test_a_table_drops_the_stray_digits_of_floats(trace):
+    numbers = ["828331.4380000007", "0.30000000000000004", "1.5e-9", "1700000000123456.2"]
+    table = trace.sql("SELECT " + ", ".join(f"'{n}'::DOUBLE c{i}" for i, n in enumerate(numbers)))
+    assert repr(table).split()[-4:] == ["828331.438", "0.3", "1.5e-09", "1700000000123456.2"]
+    assert list(table[0].values()) == list(map(float, numbers))
+
+
 def test_data_frames(trace):
     pytest.importorskip("pandas")
     pytest.importorskip("polars")

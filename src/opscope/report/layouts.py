@@ -30,9 +30,15 @@ def _sql(result: Result, rows: Sequence[Row]) -> list[Section]:
     """The user chose the columns and their units, so values are shown as they are."""
 
     def verbatim(key: str) -> Column:
-        return Column(key, lambda row: "NULL" if row[key] is None else str(row[key]), _is_text(key, rows))
+        return Column(key, lambda row: _sql_cell(row[key]), _is_text(key, rows))
 
     return [Section(columns=[verbatim(key) for key in rows[0]], rows=rows)]
+
+
+def _sql_cell(value: object) -> str:
+    if isinstance(value, float):  # a sum of many floats ends in stray digits
+        return str(round(value, 6) if abs(value) >= 1000 else float(f"{value:.10g}"))
+    return "NULL" if value is None else str(value)
 
 
 def _names(result: Result, rows: Sequence[Row]) -> list[Section]:
