@@ -206,6 +206,15 @@ def test_xprof_device_lines_and_scopes(tmp_path):
     assert pieces == [("f", "Net.fc", LayerCall.FORWARD_PIECE), ("f", "Net.fc", LayerCall.BACKWARD)]
 
 
+def test_xprof_scopes_keep_their_own_brackets(tmp_path):
+    events = [
+        label("process", "/device:GPU:1"),
+        label("thread", "Stream #13(Compute)"),
+        span("gemm", 7, 2, tf_op="jit(f)/transpose(jvp(g(x)))/vmap(net/h(y))/dot:"),
+    ]
+    assert [row["layer"].name for row in rows(load(tmp_path, events), "layer_calls")] == ["g(x).net.h(y)"]
+
+
 def test_onnxruntime_kernels_and_fused_nodes(tmp_path):
     events = [
         span("/block/relu/Relu_output_0_nchwc_kernel_time", 0, 5, "Node", op_name="Conv"),

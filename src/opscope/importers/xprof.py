@@ -31,7 +31,7 @@ _DATA = re.compile(r"IteratorGetNext(AsOptional)?Op::DoCompute")
 _COLLECTIVE = re.compile(r"all-(reduce|gather|to-all)|reduce-scatter|collective-(permute|broadcast)")
 _PYTHON = re.compile(r"\$([^:]*):([0-9]{1,9}) (.*)")
 _TYPED_NODE = re.compile(r"[\w./-]+:\w*")  # "dense/MatMul:MatMul"
-_TRANSFORM = re.compile(r"(?:transpose|jvp|vmap|remat|checkpoint)\(|\)")
+_TRANSFORM = re.compile(r"(?:transpose|jvp|vmap|remat|checkpoint)\(")
 _BACKWARD = re.compile(r"transpose\(|^(gradient_tape|gradients)/")
 
 
@@ -153,8 +153,15 @@ def op_scopes(path: str) -> list[str]:
     first, *inner = path.removeprefix("gradient_tape/").removeprefix("gradients/").split("/")[:-1] or [
         "model"
     ]
-    scopes = (_TRANSFORM.sub("", scope) for scope in inner if "jit(" not in scope)
+    scopes = (_untransformed(scope) for scope in inner if "jit(" not in scope)
     return [re.sub(r"^p?jit\((.*)\)$", r"\1", first), *filter(None, scopes)]
+
+
+def _untransformed(scope: str) -> str:
+    """A transform may have opened in an earlier scope, and a name may have brackets of its own."""
+    name = _TRANSFORM.sub("", scope)
+    stray = name.count(")") - name.count("(")
+    return "".join(name.rsplit(")", max(stray, 0)))
 
 
 _TEXT_ARGS = ("step_num", "hlo_op", "tf_op", "long_name", "name", "op", "shape")
