@@ -19,7 +19,8 @@ RARE_OPTIMIZER_RATIO = 10
 
 NO_STEPS = (
     "No steps were found: this recording has no optimizer step, model call, backward pass or marked step. "
-    "Call opscope.step() at the end of each iteration, and leave `steps` in --only."
+    "Call opscope.step() at the end of each iteration, and leave `steps` in --only. "
+    "A trace from torch.profiler gets steps from prof.step(), and one from JAX from StepTraceAnnotation."
 )
 
 Basis = Literal["marks", "optimizer", "model", "backward"]
