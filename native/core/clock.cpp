@@ -98,7 +98,7 @@ void steer() {
   Line& line = g_lines[g_next_line++ % 64];
   line.ticks.store(reading.ticks, std::memory_order_relaxed);
   line.ns.store(shown, std::memory_order_relaxed);
-  line.ns_per_tick.store(std::llround(std::ldexp(slope, 32)), std::memory_order_relaxed);
+  line.ns_per_tick.store(std::llround(std::ldexp(slope, 56)), std::memory_order_relaxed);
   current_line.store(&line, std::memory_order_release);
 }
 

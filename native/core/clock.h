@@ -10,13 +10,14 @@ namespace opscope::clock {
 struct Line {
   std::atomic<uint64_t> ticks;
   std::atomic<int64_t> ns;
-  std::atomic<int64_t> ns_per_tick;  // times 2^32
+  std::atomic<int64_t> ns_per_tick;  // times 2^56
 
   int64_t at(uint64_t now) const {
     constexpr auto relaxed = std::memory_order_relaxed;
-    const auto elapsed = static_cast<int64_t>(now - ticks.load(relaxed));
+    // Scaled so that the result is the product's upper word, which spares a slow shift across two words.
+    const auto elapsed = static_cast<int64_t>((now - ticks.load(relaxed)) << 8);
     __extension__ using Wide = __int128;
-    return ns.load(relaxed) + static_cast<int64_t>(Wide{elapsed} * ns_per_tick.load(relaxed) >> 32);
+    return ns.load(relaxed) + static_cast<int64_t>(Wide{elapsed} * ns_per_tick.load(relaxed) >> 64);
   }
 };
 

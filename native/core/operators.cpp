@@ -238,10 +238,12 @@ void begin_operator(const void* key, const char* text, Id detail) {
     open_operator(thread, key, name, text, detail);
     return;
   }
-  const Nesting::Open span = thread.spans.open(clock::now());
-  thread.operators.push_back({key, span, {}, context, id, detail, kOperators, false, false});
+  // Filled in place: copying a fresh temporary stalls until its narrow stores have landed.
+  OpenOperator& open = thread.operators.emplace_back();
+  open.key = key, open.outer = context, open.name = id, open.detail = detail, open.feature = kOperators;
   if (!context.depth++) context.outermost_operator = id;
   thread.in_operator.store(true, std::memory_order_relaxed);
+  open.span = thread.spans.open(clock::now());
 }
 
 void end_operator(const void* key) {
