@@ -30,7 +30,7 @@ def measure(scale: float) -> Iterator[Measure]:
         at_most=0.75,
     )
 
-    steps = 200  # long enough to take in the background thread's rounds
+    steps = 200  # takes in a look for the control file, but not the round that comes once a second
     idle = {
         "Outside a `--steps` window": lambda: with_opscope(steps="1000000:1000001"),
         "Paused": lambda: with_opscope(paused=True),

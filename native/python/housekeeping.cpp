@@ -1,4 +1,12 @@
 // A background thread that runs a Python callback now and then. `threading` does not list it.
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "core/recorder.h"
 #include "core/ticker.h"
 #include "python/interpreter.h"
 
@@ -7,9 +15,40 @@ namespace {
 
 constexpr int64_t kPeriod = 100'000'000;
 
+constexpr int64_t kLongestRest = 1'000'000'000;
+
 PyObject* g_callback = nullptr;
 
+// Taking the interpreter from the program is most of what a pause costs, so that is done rarely then.
+class Rest {
+ public:
+  void until_any_of(std::vector<std::string> files) {
+    const std::lock_guard<std::mutex> lock(lock_);
+    files_ = std::move(files);
+  }
+
+  bool goes_on() {
+    const std::lock_guard<std::mutex> lock(lock_);
+    const auto exists = [](const std::string& file) { return access(file.c_str(), F_OK) == 0; };
+    // Engines hand over their last events for a while after a window has closed.
+    const bool is_idle = !wanted(UINT16_MAX) && clock::now() - recorder::last_pause() > kLongestRest;
+    rested_ += kPeriod;
+    if (!is_idle || rested_ >= kLongestRest || files_.empty() ||
+        std::any_of(files_.begin(), files_.end(), exists))
+      rested_ = 0;
+    return rested_;
+  }
+
+ private:
+  std::mutex lock_;
+  std::vector<std::string> files_;
+  int64_t rested_ = 0;
+};
+
+Rest* g_rest = new Rest;
+
 int64_t tick() {
+  if (g_rest->goes_on()) return kPeriod;
   const PyGILState_STATE state = PyGILState_Ensure();
   if (g_callback && !call_aside(g_callback, {})) PyErr_Clear();
   PyGILState_Release(state);
@@ -19,7 +58,8 @@ int64_t tick() {
 Ticker* make_ticker() { return new Ticker("opscope-tend", tick); }
 
 Ticker* g_ticker = make_ticker();
-[[maybe_unused]] const int g_fork_hook = pthread_atfork(nullptr, nullptr, [] { g_ticker = make_ticker(); });
+[[maybe_unused]] const int g_fork_hook =
+    pthread_atfork(nullptr, nullptr, [] { g_ticker = make_ticker(), g_rest = new Rest; });
 
 PyObject* set_housekeeping(PyObject*, PyObject* callback) {
   Py_XSETREF(g_callback, callback == Py_None ? nullptr : Py_NewRef(callback));
@@ -31,6 +71,17 @@ PyObject* set_housekeeping(PyObject*, PyObject* callback) {
     g_ticker->stop();
     PyEval_RestoreThread(state);
   }
+  Py_RETURN_NONE;
+}
+
+PyObject* rest_until(PyObject*, PyObject* paths) {
+  std::vector<std::string> files;
+  for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(paths); ++at) {
+    const char* path = PyBytes_AsString(PyTuple_GET_ITEM(paths, at));
+    if (!path) return nullptr;
+    files.emplace_back(path);
+  }
+  g_rest->until_any_of(std::move(files));
   Py_RETURN_NONE;
 }
 
@@ -63,6 +114,7 @@ int housekeeping_thread_id() { return g_ticker->thread_id(); }
 
 PyMethodDef kHousekeepingMethods[] = {
     {"set_housekeeping", set_housekeeping, METH_O, nullptr},
+    {"rest_until", rest_until, METH_VARARGS, nullptr},
     {"call_when_back_in", call_when_back_in, METH_VARARGS, nullptr},
     {},
 };

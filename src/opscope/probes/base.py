@@ -35,7 +35,7 @@ class Probe:
         """Wait for the engine and hand over its events. Called before every change, and to read a result."""
 
     def tend(self) -> None:
-        """Called ten times a second from a background thread, while the program runs on."""
+        """Called from a background thread ten times a second, or once a second in a long pause."""
 
     def before_fork(self) -> None:
         """Stop any thread of the probe's own. `configure` follows, in the parent and in the child."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from opscope import _native
-from opscope.capture.format import Feature
+from opscope.capture.format import CONTROL_FILE, Feature
 from opscope.errors import OpscopeError, notice
 from opscope.probes import imports
 from opscope.probes.base import Wanted
@@ -161,6 +161,7 @@ def _apply(leaving: Session | None = None) -> None:
     """Bring probes and sinks in line with what the sessions want."""
     alarms = [alarm for session in _sessions if (alarm := session.next_alarm) is not None]
     _native.set_step_alarm(min(alarms, default=-1))
+    _allow_rest()
     features = {session: session.features for session in _sessions}
     staying = [session for session in _sessions if session is not leaving]
     wanted = Wanted(
@@ -186,6 +187,13 @@ def _apply(leaving: Session | None = None) -> None:
         if session.applied and not was_on:
             _probes.each(lambda probe: probe.started())
             _native.mark_sink(session.sink, events.define_name("opscope", "recording on"))
+
+
+def _allow_rest() -> None:
+    """While it records nothing, a process has little to look for but a word in a control file."""
+    is_busy = chores or any(session.follows_parent() for session in _sessions)
+    folders = [] if is_busy else [folder for session in _sessions for folder in session.control_folders]
+    _native.rest_until(*(os.fsencode(os.path.join(folder, CONTROL_FILE)) for folder in folders))
 
 
 @guarded("the edge of a --steps window")
@@ -215,6 +223,7 @@ def _tend() -> None:
         if any(session.features != session.applied for session in _sessions):
             _apply()
         _probes.each(lambda probe: probe.tend())
+        _allow_rest()
     finally:
         _lock.release()
     for chore in list(chores):

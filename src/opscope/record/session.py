@@ -49,16 +49,20 @@ class Session:
         change = schedule and schedule.next_change(_native.steps_done() - self.first_step)
         return None if change is None else change + self.first_step
 
+    @property
+    def control_folders(self) -> list[str]:
+        return [self.capture, *([os.path.join(self.capture, self._owner)] if self._owner else [])]
+
     def look_around(self) -> bool:
         """Takes in what has changed on disk. False once the recording is over."""
         if not self.owned and control.has_ended(self.capture, self._owner):
             return False
-        for folder in (self.capture, *([os.path.join(self.capture, self._owner)] if self._owner else [])):
+        for folder in self.control_folders:
             word = control.read_control(folder)
             if word != self._words.get(folder) and word in (control.RUN, control.STOP):
                 self.switched_on = word == control.RUN
             self._words[folder] = word
-        if self._follows_parent():
+        if self.follows_parent():
             state = read_object(os.path.join(self.capture, str(self.parent), STATE_FILE))
             self._parent_records = (
                 state.get("state", "recording" if self._parent_records else "") == "recording"
@@ -70,12 +74,12 @@ class Session:
     def failed(self) -> bool:
         return read_object(os.path.join(self.folder, STATE_FILE)).get("state") == "failed"
 
-    def _follows_parent(self) -> bool:
+    def follows_parent(self) -> bool:
         """A data worker takes no steps of its own, so it records when its parent does."""
         return self.options.steps is not None and self.parent is not None and _native.steps_done() == 0
 
     def _in_window(self) -> bool:
-        if self._follows_parent():
+        if self.follows_parent():
             return self._parent_records
         return self.options.steps is None or self.options.steps.includes(
             _native.steps_done() - self.first_step
