@@ -62,6 +62,7 @@ LEAKS = {
     "late_after_a_cache": ("kept", 128),
     "beside_a_filling_queue": ("kept", 128),
     "from_numpy": ("seen", 128),
+    "among_many_objects": ("seen", 128),
     "from_workers": ("log['batches']", 129),
     "gradient_hook": ("self.gradients", 256),
     "default_argument": ("tracked", 128),

@@ -16,6 +16,7 @@ from opscope.capture.format import Feature
 from opscope.probes.checkups import CheckupProbe
 from opscope.probes.python import references
 from opscope.probes.python.references import Reached
+from opscope.probes.rest import Rest
 from opscope.probes.torch import holder_facts
 from opscope.probes.torch.outside import OutsideTensors
 from opscope.probes.torch.suspects import Live, Suspects
@@ -24,8 +25,6 @@ from opscope.recorder import notes
 _LEAST_BYTES = 48 * 1024  # that have outlived two steps, before a search is worth its time
 _FIRST_SEARCH = 6  # steps
 _SWELLINGS = 3
-_BRIEF = 0.02  # seconds; for each that a check takes beyond these, _REST pass before the next
-_REST = 100
 _MOST_HOLDERS = 4
 _WITNESSES = 8
 # One check falls in the last fifth of any run, so a leak that begins before that has its search.
@@ -43,23 +42,23 @@ class HolderProbe(CheckupProbe):
         self._explained_until = 0  # older tensors have had their search
         self._explained_frames: set[int] = set()  # whose growth has had one
         self._searched_at = 0  # steps
-        self._resting_until = 0.0
+        self._rest = Rest()
         self._bytes = 0  # of the tensors that were unexplained at the last check
         self.steps_per_gap = _STEPS_PER_GAP
         self._sizes: dict[int, tuple[int, int]] = {}  # by frame: the latest size, and how often it has risen
         self._outside = OutsideTensors()
 
     def check(self) -> None:
-        now, began, spent = _native.now(), time.monotonic(), time.thread_time()
+        now = _native.now()
         if self.steps == 1:  # recording has begun or resumed
             self._forget()
             self._began = self._explained_until = now
-        elif began >= self._resting_until:
+        elif self._rest.is_over:
             self._look(now)
-            self._resting_until = began + _REST * max(time.thread_time() - spent - _BRIEF, 0)
         self._moments.append(now)
 
     def _look(self, now: int) -> None:
+        began = time.thread_time()
         # With a long gap cut into ages, a leak that began within it is found at once.
         last, ages = self._moments[-1], min(self.gap // 2, _AGES_PER_GAP)
         self._moments.extend(last + (now - last) * age // ages for age in range(1, ages))
@@ -70,6 +69,7 @@ class HolderProbe(CheckupProbe):
         if self._bytes >= _LEAST_BYTES and self.steps >= _FIRST_SEARCH and len(self._moments) > 1:
             old = [tensor for tensor in live if tensor[1] < self._moments[-2]]
             self._consider(Suspects(old, swelling, list(self._moments)))
+        self._rest.begin(time.thread_time() - began)
         self._outside.check(now, self.steps, len(everything))
         is_growing = self._bytes > before or self._outside.is_rising
         self.steps_per_gap = _STEPS_PER_GAP_WHILE_GROWING if is_growing else _STEPS_PER_GAP

@@ -6,6 +6,7 @@ number rises are the program's variables searched: twice, to see which of them g
 
 import bisect
 import sys
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import torch
 from opscope import _native
 from opscope.probes.python import references
 from opscope.probes.python.references import Reached
+from opscope.probes.rest import Rest
 from opscope.probes.torch import holder_facts
 from opscope.recorder import notes
 
@@ -44,6 +46,10 @@ class OutsideTensors:
         self._next_search = 0  # steps
         self._earlier: _Census | None = None
         self._has_holder = False
+        # Only a pair of searches is followed by a rest, and the counting goes on through it. Otherwise a
+        # short run on a slow machine would end before the second search.
+        self._rest = Rest()
+        self._spent = 0.0  # seconds, on this pair
 
     def check(self, now: int, steps: int, allocated: int) -> None:
         """`allocated` is how many of the live tensors the allocator accounts for."""
@@ -54,10 +60,13 @@ class OutsideTensors:
             self._record = count
         self._rises += self.is_rising
         holder = None
-        if self.is_rising and self._rises >= _RISES and steps >= self._next_search:
-            earlier, self._rises = self._earlier, 0
+        if self.is_rising and self._rises >= _RISES and steps >= self._next_search and self._rest.is_over:
+            earlier, self._rises, began = self._earlier, 0, time.thread_time()
             with holder_facts.searching():
                 census, holder = _search(count, earlier)
+            self._spent = time.thread_time() - began + (self._spent if earlier else 0)
+            if earlier:
+                self._rest.begin(self._spent)
             self._earlier, self._next_search = (None, 2 * steps) if earlier else (census, steps)
         self._has_holder |= holder is not None
         while self._has_holder and self._readings:

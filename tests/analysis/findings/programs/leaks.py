@@ -179,6 +179,13 @@ def case_from_numpy():
         seen.append(torch.from_numpy(inputs.numpy() + 1))  # keeps: from_numpy
 
 
+def case_among_many_objects():
+    vocabulary = [[[word] for word in range(300)] for _ in range(300)]  # makes each search slow
+    seen = []
+    for inputs in steps(even_mlp()):
+        seen.append(torch.from_numpy(inputs.numpy() + len(vocabulary)))  # keeps: among_many_objects
+
+
 def case_from_workers():
     model, log = even_mlp(), {"batches": []}
     optimizer = sgd(model)
