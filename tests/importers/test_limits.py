@@ -40,7 +40,7 @@ class Endless(io.BytesIO):
         (b"[", b'{"id": 1},', "not a trace", 2),
         (b"", b'{"text": "a line"}\n', "not a trace", 2),
         (b'{"weights":[', b"0.5,", "not a trace", 66),
-        (b"", gzip.compress(b"[" + EVENT * 200_000 + b"]"), "more than 250 times its size", 2),
+        (b"", gzip.compress(b"[" + EVENT * 200_000 + b"]", mtime=0), "more than 250 times its size", 2),
     ],
     ids=lambda value: repr(value)[:24],
 )
