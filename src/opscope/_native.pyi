@@ -41,7 +41,7 @@ def span_totals(sink: int, reset: bool, /) -> list[tuple[bytes, int, int, int, i
 def set_draining(on: bool, /) -> None: ...
 def set_housekeeping(callback: Callable[[], object] | None, /) -> None: ...
 def rest_until(*files: bytes) -> None:
-    """In a long pause, housekeeping runs once a second until one of these exists. None means no rest."""
+    """In a long pause, housekeeping runs once a second until one of these exists. No files, no rest."""
 
 def call_when_back_in(frame: FrameType, callback: Callable[[], object], /) -> bool:
     """Calls it once the main thread has returned to `frame`. False if that cannot be arranged."""
