@@ -1,4 +1,5 @@
 """fit_programs.py MODEL [batch=N] [length=N] [dtype=NAME] [checkpoint=GLOB] [optimizer=NAME] [shards=N]
+[device=NAME]
 
 A few steps of one model, with the change that `opscope fit` is asked to predict really made.
 """
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 NAME, OPTIONS = sys.argv[1], dict(word.split("=") for word in sys.argv[2:])
 BATCH, LENGTH = int(OPTIONS.get("batch", 2)), int(OPTIONS.get("length", 160))
+DEVICE = OPTIONS.get("device", "cpu")
 LLAMA = {"vocab_size": 2000, "hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 4}
 
 
@@ -66,7 +68,7 @@ def matching(model: nn.Module, pattern: str) -> list[nn.Module]:
 
 
 def train() -> None:
-    model = build().train()
+    model = build().train().to(DEVICE)
     for block in matching(model, OPTIONS.get("checkpoint", "-")):
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if "shards" in OPTIONS:
@@ -83,8 +85,8 @@ def train() -> None:
             inputs, labels = torch.randn(BATCH, 3, side, side), torch.randint(10, (BATCH,))
         else:
             inputs = labels = torch.randint(2000, (BATCH, LENGTH))
-        with torch.autocast("cpu", torch.bfloat16, enabled="dtype" in OPTIONS):
-            loss = model(inputs, labels=labels).loss
+        with torch.autocast(DEVICE, torch.bfloat16, enabled="dtype" in OPTIONS):
+            loss = model(inputs.to(DEVICE), labels=labels.to(DEVICE)).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -93,9 +95,11 @@ def train() -> None:
 torch.set_num_threads(1)
 torch.manual_seed(0)
 if NAME == "generation":
-    prompts = torch.randint(3, 2000, (BATCH, LENGTH))
-    llama().eval().generate(
+    prompts = torch.randint(3, 2000, (BATCH, LENGTH)).to(DEVICE)
+    llama().eval().to(DEVICE).generate(
         prompts, attention_mask=torch.ones_like(prompts), min_new_tokens=24, max_new_tokens=24, pad_token_id=0
     )
 else:
     train()
+if DEVICE == "cuda":
+    print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())

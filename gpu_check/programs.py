@@ -177,14 +177,5 @@ def forked_loader():
     return {"sum": sum(batch.to(DEVICE).sum().item() for batch in batches)}
 
 
-def collectives():
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    torch.distributed.init_process_group("nccl")
-    for group in (None, torch.distributed.new_group([0, 1])):
-        torch.distributed.all_reduce(torch.ones(1024, device=DEVICE), group=group)
-    wait()
-    torch.distributed.destroy_process_group()
-
-
 if __name__ == "__main__":
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

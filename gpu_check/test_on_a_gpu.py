@@ -161,19 +161,7 @@ def test_under_nsys_it_says_so_and_stays_off(folder):
 
 
 def test_nccl_kernels_get_their_groups(folder):
-    if count_devices() < 2:
-        pytest.skip("it needs two GPUs")
-    cli(
-        "run",
-        "-q",
-        "-o",
-        "run.opscope",
-        TORCHRUN,
-        PROGRAMS,
-        "collectives",
-        cwd=folder,
-        env={"NCCL_SOCKET_IFNAME": "lo"},
-    )
+    cli("run", "-q", "-o", "run.opscope", TORCHRUN, PROGRAMS.with_name("ranks.py"), "collectives", cwd=folder)
     found = kernels(opscope.load(folder / "run.opscope"), SpanKind.COLLECTIVE_KERNEL)
     assert len(found) == 4 and len({detail for _, detail in found} - {0}) == 2
 
