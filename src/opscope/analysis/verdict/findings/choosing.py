@@ -10,7 +10,7 @@ from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.culprits import users_frames
 from opscope.analysis.verdict.budget.entry import Cause, Entry, time_of
 from opscope.analysis.verdict.budget.places import Part
-from opscope.analysis.verdict.findings.advice import is_mostly_dispatch
+from opscope.analysis.verdict.findings.advice.calls import is_mostly_dispatch
 from opscope.formats.kinds import Origin
 from opscope.units import format_share
 

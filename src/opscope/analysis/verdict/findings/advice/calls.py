@@ -1,0 +1,78 @@
+"""The words for the cost of calling a model, and of compiling it."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from opscope.analysis.run.where import Where
+from opscope.analysis.verdict import thresholds
+from opscope.analysis.verdict.budget.causes import Budget
+from opscope.analysis.verdict.budget.entry import Cause, time_of
+from opscope.analysis.verdict.finding import Finding
+from opscope.analysis.verdict.findings.advice.words import Words
+from opscope.formats.kinds import Phase
+from opscope.formats.notes import Recompile
+from opscope.units import counted
+
+_ABOUT_SHAPES = re.compile(r"size|shape|stride|\w\[\d[\d, ]*\] to ")
+_LARGER_BATCH = "Do more in each call: use a larger batch."
+_COMPILE = {"torch": "Compile the model with torch.compile.", "mxnet": "Call hybridize() on the model."}
+
+
+def is_mostly_dispatch(budget: Budget) -> bool:
+    """Of the program's own time: a busy machine does not make its operators any larger."""
+    own = budget.total - time_of(budget.entries, Cause.CPU)
+    return time_of(budget.entries, Cause.DISPATCH) >= thresholds.MOSTLY_DISPATCH * own > 0
+
+
+def dispatch(words: Words) -> Finding:
+    budget, count = words.budget, round(words.budget.operators_per_step)
+    names = np.concatenate([own.name[own.is_eager] for own in budget.operators])
+    if not len(names):
+        return _calls_without_operators(words)
+    weights = np.concatenate([own.weight[own.is_eager] for own in budget.operators])
+    commonest = words.store.dimensions.names[int(np.bincount(names, weights).argmax())].name
+    evidence = f"{counted(count, 'operator')} run in that time, most often {commonest}."
+    evidence += f" {words.name} is called from {words.part.caller}." if words.part.caller else ""
+    if budget.is_many_tiny_calls:
+        advice = "Call the model on many inputs at once, as one batch."
+    elif 2 * time_of(entry for entry in words.part.entries if entry.in_loop) > time_of(words.part.entries):
+        advice = f"Replace the loop in or around {words.name} with operations on whole tensors."
+    else:
+        advice = _COMPILE.get(words.framework, _LARGER_BATCH)
+        advice = _LARGER_BATCH if words.run.during(Phase.COMPILE) or is_mostly_dispatch(budget) else advice
+    per_step = count if words.run.steps.count else None
+    return words.finding(
+        "dispatch-bound", "Calling tiny operators", evidence, advice, operators_per_step=per_step
+    )
+
+
+def _calls_without_operators(words: Words) -> Finding:
+    """The model is compiled, or its operators were not recorded."""
+    library = words.library()
+    evidence = f"That is the cost of calling the model{f', mostly in {library}' if library else ''}."
+    advice = _LARGER_BATCH
+    if words.framework == "jax":
+        advice = "Do more in each call: run many steps in one jitted call, with jax.lax.scan."
+    return words.finding("dispatch-bound", "Making tiny calls", evidence, advice, operators_per_step=None)
+
+
+def compiling(words: Words) -> Finding:
+    run = words.run
+    notes = [n for n in run.process.read(Recompile) if n.time_ns is None or n.time_ns >= run.start[0]]
+    evidence = f"{counted(int(np.count_nonzero(run.per_step(run.during(Phase.COMPILE)))), 'step')} compiled."
+    advice = "Build the session or compiled function once, outside the loop, and keep it."
+    if notes:
+        places = [Where(n.function, n.file, n.line) for n in notes]
+        where = Counter(places).most_common(1)[0][0]
+        reason = dict(zip(places, notes, strict=True))[where].reason.strip()
+        evidence += f" The last was because: {reason.splitlines()[0][:200]}" if reason else ""
+        # A library's function, such as the `forward` of a Sequential, is found through its caller.
+        if where.file and "-packages/" not in where.file:
+            words.part = words.part._replace(where=where._replace(rank=run.process.rank))
+        if _ABOUT_SHAPES.search(reason):
+            advice = "Its inputs change shape: pad or bucket them to a few sizes."
+        else:
+            advice += " Pass numbers that change as tensors or arrays."
+    return words.finding("recompilation", "Compiling again", evidence, advice)

@@ -1,0 +1,162 @@
+"""The words for input, other host work, and Python's lock and collector."""
+
+from collections import Counter
+
+import numpy as np
+
+from opscope.analysis.run.where import Where
+from opscope.analysis.verdict import thresholds
+from opscope.analysis.verdict.budget import culprits
+from opscope.analysis.verdict.budget.culprits import LOADER, function_of
+from opscope.analysis.verdict.budget.entry import Cause, time_of
+from opscope.analysis.verdict.budget.samples import cover_of
+from opscope.analysis.verdict.finding import Finding
+from opscope.analysis.verdict.findings.advice.words import Words
+from opscope.analysis.verdict.findings.calls import entry_into_a_library
+from opscope.formats.kinds import Phase, SampleState, SpanKind
+from opscope.units import counted
+
+_NO_FIX = "The recording shows no safe fix. `opscope stats --by line` has the time of each line."
+_GROWN = 2  # times as long in the last third of the steps as in the first
+
+
+def slow_input(words: Words) -> Finding:
+    run, phases = words.run, words.run.phases
+    in_workers = bool(_waiting_place(words))
+    loading = run.during(Phase.DATA) & run.moments
+    # The path also goes through a worker while the loop computes, so its time may far exceed the wait.
+    waits = [entry.waiting or entry.seen for entry in words.part.entries]
+    files = (function_of(words.store, frame).file for own in waits if own for frame in own.frames)
+    has_loader = (
+        any(LOADER in file for file in files)
+        if in_workers
+        else 2 * loading.total > time_of(words.part.entries)
+    )
+    starting = [n for n, name in words.store.dimensions.names.items() if name.name == "DataLoader start"]
+    opens_epoch = run.per_step(phases.cover(np.isin(phases.name, starting))) > 0
+    handovers = [entry for entry in words.part.entries if entry.is_handover]
+    is_machinery = has_loader and 2 * time_of(handovers) > time_of(words.part.entries)
+    evidence = f"{'In the workers, ' if in_workers else ''}{words.doing()}"
+    if is_machinery and 2 * run.per_step(loading)[opens_epoch].sum() > loading.total:
+        evidence = "Most of that falls between epochs, when the workers are started anew."
+        advice = "Pass persistent_workers=True to the DataLoader, or make epochs longer."
+    elif is_machinery:
+        evidence = "The workers are mostly idle: passing batches between processes takes the time."
+        advice = "Make batches larger and fewer, or try num_workers=0."
+    elif has_loader and (LOADER in str(words.part.where.file) or LOADER in _innermost_file(words)):
+        advice = (
+            "Examples are fetched one by one. Slice whole batches out of tensors that are in memory, "
+            "or give "
+            "the Dataset a __getitems__ that does."
+        )
+    elif _needs_the_result(words):
+        evidence += " It uses the model's last result, so it cannot be done ahead of time."
+        advice = _cheaper(words) or _NO_FIX
+    elif words.state == SampleState.WAITING:
+        more = "Raise the DataLoader's num_workers" if has_loader else "Fetch several ahead in threads"
+        advice = f"{more}, so that the waits of {words.name} overlap."
+    else:
+        more = "raise the DataLoader's num_workers" if has_loader else "make batches ahead of time in workers"
+        advice = _cheaper(words) or f"If CPUs are free, {more}."
+    return words.finding("input-bound", "Input", evidence, advice)
+
+
+def host(words: Words) -> Finding:
+    if (call := words.part.entries[0].call) and words.run.device:
+        evidence = f"{words.run.device.device} is idle while the host is in {call}."
+        advice = f"Do the work of {call} on the device, or once before the loop, or in the background."
+        if any(own.name == call and own.kind == SpanKind.API for own in words.store.dimensions.names):
+            advice = "A first call is start-up: record later steps. If it recurs, reuse what it sets up."
+        return words.finding("host-work", f"{call} on the host", evidence, advice)
+    if layer := words.part.where.layer:
+        advice = (
+            f"Its time goes to Python code or waiting, not to operators: take that out of {layer}'s forward."
+        )
+        return words.finding("dominant-layer", f"Host work in layer {layer}", words.doing(), advice)
+    if waiting := _waiting_place(words):
+        at = f" in {waiting}" if waiting.function else ""
+        if 2 * time_of(entry for entry in words.part.entries if entry.is_for_a_lock) > time_of(
+            words.part.entries
+        ):
+            evidence = f"The wait is{at or ' for a lock'}. In the thread that holds the lock, {words.doing()}"
+            advice = "Hold the lock for less, give each thread its own model, or batch the waiting requests."
+            return words.finding("blocked", "Waiting for a lock", evidence, advice)
+        evidence = f"The loop waits{at} for another thread, task or process, where {words.doing()}"
+        advice = _cheaper(words) or "Start that work earlier, or give it more workers."
+        return words.finding("blocked", "Waiting for other work", evidence, advice)
+    kind, subject = (
+        ("blocked", "Waiting") if words.part.cause == Cause.BLOCKED else ("host-work", "Host work")
+    )
+    advice = _cheaper(words) or _NO_FIX
+    return words.finding(kind, f"{subject} beside the model", words.doing(), advice)
+
+
+def interpreter(words: Words) -> Finding:
+    evidence = "The loop has to take the GIL back after each operator, and waits while another thread has it."
+    evidence += f" That thread is in {words.part.where}." if words.seen else ""
+    advice = (
+        f"If {words.name} polls, make it block instead, as queue.get() and Event.wait() do. "
+        "If it computes, move it to a process."
+    )
+    return words.finding("gil-contention", "Waiting for the GIL", evidence, advice)
+
+
+def collections(words: Words) -> Finding:
+    phases, names = words.run.phases, words.store.dimensions.names
+    rows = (phases.phase == Phase.GC) & words.run.moments.contains(phases.start)
+    counts = Counter(names[number].name for number in phases.name[rows].tolist() if number)
+    evidence = (
+        f"There are {counted(int(rows.sum()), 'pause')}, {counts['generation 2']:,} of them full collections."
+    )
+    advice = "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold()."
+    # Left to itself, Python makes ten collections of the middle generation for each full one.
+    if counts["generation 2"] > counts["generation 1"]:
+        advice = "The program calls gc.collect() itself: take that call out of the loop, or make it rare."
+    return words.finding("gc-pause", "Python's garbage collector", evidence, advice)
+
+
+def _cheaper(words: Words) -> str | None:
+    """A fix for the code itself, where the evidence shows one."""
+    if not words.seen:
+        return "Record with sampled stacks to see where."
+    each = words.run.per_step(cover_of(words.seen))
+    first, _, last = (float(own.mean()) if len(own) else 0 for own in np.array_split(each, 3))
+    is_each_step = np.count_nonzero(each[-(len(each) // 3) :]) >= max(
+        thresholds.LEAST_GROWTH_STEPS, len(each) / 6
+    )
+    if is_each_step and last > _GROWN * first > 0 and words.state != SampleState.WAITING:
+        return (
+            "It takes longer with each step, so it goes through all that came before. Collect the pieces "
+            "in a list, and join or process them once after the loop."
+        )
+    if words.state == SampleState.PYTHON and not words.library() and not _is_in_libraries(words):
+        return (
+            f"Replace the Python loop at line {words.part.where.line} of {words.name} with operations on "
+            "whole arrays."
+        )
+    return None
+
+
+def _is_in_libraries(words: Words) -> bool:
+    inside = [own for own in words.seen if entry_into_a_library(words.store, own)]
+    return 2 * culprits.total(inside) > culprits.total(words.seen)
+
+
+def _needs_the_result(words: Words) -> bool:
+    late = [own for own in words.seen if words.budget.feeding.needs_the_result(own)]
+    return 2 * culprits.total(late) > culprits.total(words.seen)
+
+
+def _waiting_place(words: Words) -> Where | None:
+    """Where the loop waits for it, if most of it is another lane's work."""
+    waits = [entry.waiting._replace(weight=entry.time) for entry in words.part.entries if entry.waiting]
+    return (
+        culprits.place(words.store, waits)
+        if 2 * culprits.total(waits) > time_of(words.part.entries)
+        else None
+    )
+
+
+def _innermost_file(words: Words) -> str:
+    heaviest = max(words.seen, key=lambda own: own.weight, default=None)
+    return function_of(words.store, heaviest.frames[-1]).file if heaviest else ""

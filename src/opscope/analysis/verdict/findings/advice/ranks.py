@@ -1,0 +1,72 @@
+"""The words for time that goes to other ranks."""
+
+from dataclasses import replace
+
+from opscope.analysis.verdict import thresholds
+from opscope.analysis.verdict.budget import gains
+from opscope.analysis.verdict.budget.other_ranks import stages_of
+from opscope.analysis.verdict.finding import Finding
+from opscope.analysis.verdict.findings.advice.words import Words
+from opscope.analysis.verdict.findings.communication import exposed_collectives, repeated_collectives
+from opscope.formats.kinds import SampleState
+
+_MOST_STAGES, _MOST_LISTED = 8, 4  # in one sentence
+
+
+def _listed(shares: dict[str, float]) -> str:
+    return ", ".join(f"{name} has {share:.0%}" for name, share in list(shares.items())[:_MOST_LISTED])
+
+
+def bubble(words: Words) -> Finding:
+    stages, limit = stages_of(words.run, words.budget.peers), words.part.where.rank
+    balanced, doubled, both = gains.pipeline_gains(words.budget)
+    shown = sorted(sorted(stages, key=stages.__getitem__)[:: -(-len(stages) // _MOST_STAGES)])
+    waits = ", ".join(f"rank {rank} for {stages[rank]:.0%}" for rank in shown)
+    evidence = (
+        f"The stages wait for each other: {waits} of the time. Rank {limit} has the most work. "
+        f"Stages with equal work would save {balanced:.0%}, twice as many micro-batches {doubled:.0%}, "
+        f"and both {both:.0%}, if smaller micro-batches run as efficiently."
+    )
+    advice = (
+        f"Move layers from rank {limit} to the stages that wait most."
+        if balanced >= doubled
+        else "Cut each batch into more micro-batches, or use an interleaved schedule."
+    )
+    figures = {"balanced_gain": balanced, "micro_batch_gain": doubled}
+    return words.finding("pipeline-bubble", "The pipeline's bubble", evidence, advice, **figures)
+
+
+def other_rank(words: Words) -> Finding:
+    rank = words.part.where.rank
+    if gains.ranks_take_turns(words.budget):
+        evidence = "The ranks take turns at being last to a collective."
+        advice = "Give the ranks equal work in each step: balance batches by length."
+        return words.finding("imbalance", "Waiting for the slowest rank", evidence, advice)
+    evidence = f"Rank {words.run.process.rank} waits for it in collectives."
+    evidence += f" Meanwhile {words.doing()}" if words.seen else ""
+    advice = (
+        f"Take {words.name} off rank {rank}'s path: do it more rarely, in the background, or on all ranks."
+    )
+    if not words.seen or words.state == SampleState.OPERATOR:
+        advice = (
+            f"Check that rank {rank}'s batches are no larger, and its device and CPUs no slower or shared."
+        )
+    return words.finding("straggler", f"Waiting for rank {rank}", evidence, advice)
+
+
+def communication(words: Words) -> Finding:
+    advice = "Do more work between collectives, with a larger batch, or overlap them with compute."
+    device = {"device": words.run.device.device} if words.run.device else {}
+    kinds, layers = exposed_collectives(words.budget)
+    evidence = f"Of that, {_listed(kinds)}." if kinds else ""
+    evidence += f" By layer, {_listed(layers)}." if layers else ""
+    figures: dict[str, object] = {"collectives": kinds, "layers": layers, **device}
+    if repeated := repeated_collectives(words.budget):
+        evidence, advice = f"{evidence} {repeated.evidence}", repeated.advice
+        figures |= repeated.figures
+        words.gain = max(words.gain * repeated.part, min(words.gain, thresholds.LEAST_MENTIONED))
+    finding = words.finding(
+        "exposed-communication", "Communication that no compute hides", evidence, advice, **figures
+    )
+    # The copies into and out of a collective's buffers go with it, so that the gain is no upper bound.
+    return replace(finding, is_at_most=False) if repeated else finding
