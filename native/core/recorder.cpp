@@ -27,7 +27,6 @@ void post_overflow() {
 
 }  // namespace
 
-
 std::atomic<int64_t> g_open_since{0};
 
 void publish_features() {

@@ -1,5 +1,5 @@
-// What the parts of the recorder share: recorder.cpp has its sinks and definitions, thread_log.cpp its threads
-// and their rings, and draining.cpp the way from a ring to a sink.
+// What the parts of the recorder share: recorder.cpp has its sinks and definitions, thread_log.cpp its
+// threads and their rings, and draining.cpp the way from a ring to a sink.
 #pragma once
 
 #include <map>

@@ -13,15 +13,15 @@ from opscope.analysis.run.kernels import read_launched
 from opscope.analysis.run.phases import Phases, interruptions, read_phases
 from opscope.analysis.run.selection import Selection, Window, host_tracks, names_of_kind, one_of, with_helpers
 from opscope.analysis.run.switches import detailed_windows, recording_began, switches
-from opscope.formats.kinds import Phase, SpanKind
+from opscope.formats.kinds import LayerCall, Phase, SpanKind
 from opscope.formats.notes import LightSteps
 from opscope.reading.tables.store import Store
 
 # After the first step, a leading step is warm-up while it compiles or takes this many times the median of
 # the later half of the steps. At most half of the steps are warm-up.
 WARM_UP_SLOWDOWN = 1.5
-# An optimizer that steps this many times less often than another does not set the pace of the loop.
-RARE_OPTIMIZER_RATIO = 10
+# An optimizer or model that runs this many times less often than another does not set the pace of the loop.
+RARE_RATIO = 10
 # The cost of detail is measured from the steps on both sides of a switch between detailed and light.
 _NEIGHBOURS, _LEAST_NEIGHBOURS, _MOST_EDGES = 40, 3, 200
 _SHORTEST_MARKED_DELAY = 50_000
@@ -339,7 +339,7 @@ def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
 def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Rows:
     """The optimizer that steps once an iteration, and last in it."""
     most = max(map(len, optimizers))
-    counts = [len(calls) for calls in optimizers if len(calls) * RARE_OPTIMIZER_RATIO > most]
+    counts = [len(calls) for calls in optimizers if len(calls) * RARE_RATIO > most]
     first = min(phases.start[calls[0]] for calls in optimizers)
     last = max(phases.end[calls[-1]] for calls in optimizers)
     fetched = int(np.searchsorted(batches, last) - np.searchsorted(batches, first))
@@ -351,7 +351,7 @@ def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Ro
 
 def _model_calls(store: Store, phases: Phases) -> _Rows:
     """The calls of the class of model that took the most time, leaving out losses and modules that prepare
-    data.
+    data. One that is trained comes before those that are not, such as a teacher or an optimizer's helper.
     """
     no_models = [number for number, name in store.dimensions.names.items() if name.category == "module"]
     calls = (phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models)
@@ -367,12 +367,23 @@ def _model_calls(store: Store, phases: Phases) -> _Rows:
     classes = {
         n: store.dimensions.names[int(n)].name.partition("#")[0] for n in np.flatnonzero(time_by_name) if n
     }
-    time_by_class: Counter[str | None] = Counter()
-    for number in np.flatnonzero(time_by_name):
+    time_by_class, calls_by_class = Counter[str | None](), Counter[str | None]()
+    for number, count in zip(*np.unique(phases.name[calls], return_counts=True), strict=True):
         time_by_class[classes.get(number)] += time_by_name[number]
-    ((busiest, _),) = time_by_class.most_common(1)
+        calls_by_class[classes.get(number)] += count
+    ranked = [own for own, _ in time_by_class.most_common()]
+    trained = store.derived(_trained_models) if ranked[1:] else set()
+    rare = calls_by_class[ranked[0]] / RARE_RATIO
+    busiest = next((own for own in ranked if own in trained and calls_by_class[own] > rare), ranked[0])
     names = [number for number in np.flatnonzero(time_by_name) if classes.get(number) == busiest]
     return np.flatnonzero(calls & np.isin(phases.name, names))
+
+
+def _trained_models(store: Store) -> set[str]:
+    layers = store.rows(
+        f"SELECT DISTINCT layer FROM layer_calls WHERE kind = {LayerCall.BACKWARD:d} AND layer != 0"
+    )
+    return {store.dimensions.layers[layer].model.partition("#")[0] for (layer,) in layers}
 
 
 def _model_steps(store: Store, process: int, phases: Phases, calls: _Rows) -> tuple[_Rows, Times]:

@@ -28,5 +28,6 @@ LASTING_STEPS = 32  # or a quarter of the run
 GROWTH_PER_STEP_BYTES = 16 * 1024
 GROWTH_IN_ALL_BYTES = 32 * 1024 * 1024  # growth this large counts however slow it is
 LARGEST_STORE_BYTES = 2 * 1024**3  # or half of the memory; a bounded store that will reach it is no excuse
+RESULTS_SECONDS = 86_400  # a batch job with room for this long may keep its results
 COPIED_BYTES = 64 * 1024 * 1024  # of its parent's pages in one worker; an interpreter alone copies fewer
 KEPT_PACE = 0.7  # late growth against early growth; a cache that fills slows down

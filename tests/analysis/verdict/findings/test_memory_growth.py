@@ -12,14 +12,17 @@ KIB, MIB = 2**10, 2**20
 STEPS = 60
 
 
-def judge(keeps, steps=STEPS, holders=()):
+def judge(keeps, steps=STEPS, holders=(), limit=0, trains=False):
     """`keeps(step)` gives the bytes that the step leaves, and the step that frees them or None."""
-    run = Recording(info={"notes": [{"note": "holders", "holders": list(holders)}]})
+    notes = [{"note": "holders", "holders": list(holders)}, {"note": "memory limit", "bytes": limit}]
+    run = Recording(info={"notes": notes})
     noise = random.Random(1)
     run.tensor(50 * MIB, -5)
     for step in range(steps):
         run.phase(Phase.STEP, step * 100, (step + 1) * 100, "step", step)
         run.phase(Phase.FORWARD, step * 100, (step + 1) * 100)
+        if trains:
+            run.phase(Phase.OPTIMIZER, step * 100 + 99, (step + 1) * 100, "SGD", step)
         run.tensor(noise.randrange(20 * MIB), step * 100 + 5, step * 100 + 150, stack="main:3")
         run.tensor(4, step * 100 + 6, stack="main:9")
         size, freed = keeps(step)
@@ -103,3 +106,16 @@ def test_the_holder_is_the_one_whose_tensors_pile_up():
     holders = [holder("recent", 505, bytes=99 * MIB, limit=3), holder("history", 510)]
     (finding,) = judge(lambda step: (MIB, None), holders=holders).findings
     assert finding.where == ("log", "a.py", 7, None, None, "history")
+
+
+def test_a_batch_job_may_keep_its_results_while_a_day_of_them_fits():
+    def kinds(limit, trains=False, **facts):
+        found = judge(lambda step: (MIB, None), STEPS, [holder("vectors", 510, **facts)], limit, trains)
+        assert found.findings or "vectors keeps 1.00 MiB of each step's results" in str(found.warnings)
+        return [own.kind for own in found.findings]
+
+    day = 86_400 * 10_000 * MIB
+    assert kinds(2 * day) == []
+    assert (
+        kinds(day // 2) == kinds(2 * day, trains=True) == kinds(2 * day, graph_bytes=MIB) == ["memory-growth"]
+    )

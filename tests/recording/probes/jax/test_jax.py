@@ -1,6 +1,7 @@
 """JAX runs in processes of its own, since its threads would make every later fork of this one unsafe."""
 
 import json
+import textwrap
 
 import pytest
 from recorded import counts, record, rows, write
@@ -341,3 +342,22 @@ def test_tiny_jitted_steps_get_a_verdict(tmp_path):
     assert "could not" not in python("-m", "opscope", "run", "train.py", cwd=tmp_path).stderr
     verdict = opscope.load(tmp_path / "train.opscope").explain()
     assert verdict.budget and verdict.failed_parts == []
+
+
+def test_a_helper_that_is_jitted_does_not_set_the_pace_of_training(tmp_path):
+    source = """
+        gradients = jax.jit(jax.grad(loss))
+
+        @jax.jit
+        def correct(moments):
+            return jax.tree.map(lambda own: own / 0.9, moments)
+
+        weights, moments = [x, x], [jnp.ones(2)] * 200
+        for _ in range(30):
+            weights = [own - slope for own, slope in zip(weights, gradients(weights, x))]
+            moments = correct(correct(moments))
+    """
+    (summary,) = opscope.load(record(tmp_path, MODEL + textwrap.dedent(source)).capture).stats("step")[
+        "summary"
+    ]
+    assert (summary["name"], summary["steps"]) == ("loss", 30)

@@ -55,6 +55,12 @@ def is_symptom(finding: Finding, others: list[Finding], step_us: float) -> bool:
 
 
 def _outlook(run: Run, rate: int, device: int) -> str:
+    bound, room = _room(run, device)
+    return f" At this pace it reaches {bound} in about {counted(room // rate, 'step')}." if room > 0 else ""
+
+
+def _room(run: Run, device: int) -> tuple[str, int]:
+    """The limit that growth on the device would meet, and the bytes that are left below it."""
     name = run.store.dimensions.names[device].name if device else "cpu"
     if name == "cpu":
         limit = next(iter(run.process.read(MemoryLimit)), MemoryLimit())
@@ -62,10 +68,25 @@ def _outlook(run: Run, rate: int, device: int) -> str:
     else:
         size = next((own.bytes for own in run.process.read(DeviceMemory) if own.device == name), 0)
         bound, used = f"the memory of {name}", read_gauge(run.store, Gauge.RESERVED, run.threads, name)
-    room = size - used.value[-1:].sum()
-    return (
-        f" At this pace it reaches {bound} in about {counted(int(room // rate), 'step')}." if room > 0 else ""
+    return bound, int(size - used.value[-1:].sum())
+
+
+def _keeps_results(run: Run, holder: Holder | None, rate: int, device: int, warnings: list[str]) -> bool:
+    """A job that neither trains nor serves ends with its input, and may keep its results if they fit."""
+    if (
+        not holder
+        or _is_in_graph(holder)
+        or holder.through_views
+        or run.trains
+        or run.store.row_counts["requests"]
+    ):
+        return False
+    if _room(run, device)[1] / rate * run.steps.median_dur < thresholds.RESULTS_SECONDS * 1e9:
+        return False
+    warnings.append(
+        f"{holder.name} keeps {format_bytes(rate)} of each step's results.{_outlook(run, rate, device)}"
     )
+    return True
 
 
 def _tracks(run: Run) -> list[int]:
@@ -114,7 +135,7 @@ def _cause(rate: int) -> str:
 
 def _describe_outside(run: Run, growth: OutsideGrowth, warnings: list[str]) -> Finding | None:
     holder, rate, grown = growth
-    if _is_filling(run, holder, rate, warnings):
+    if _is_filling(run, holder, rate, warnings) or _keeps_results(run, holder, rate, 0, warnings):
         return None
     hosts = [number for number, name in run.store.dimensions.names.items() if name.name == "cpu"]
     if holder.is_shared:
@@ -135,7 +156,7 @@ def _describe_outside(run: Run, growth: OutsideGrowth, warnings: list[str]) -> F
 
 def _describe_resident(run: Run, growth: ResidentGrowth, warnings: list[str]) -> Finding | None:
     holder, rate, grown, size, paging_ns = growth
-    if _is_filling(run, holder, rate, warnings):
+    if _is_filling(run, holder, rate, warnings) or _keeps_results(run, holder, rate, 0, warnings):
         return None
     name = holder.name if holder else None
     advice = f"If {name} holds the job's results, write them to a file as they come. {_OTHERWISE}"
@@ -167,6 +188,8 @@ def _describe(run: Run, device: int, old: Old, rate: int, warnings: list[str]) -
     name = holder.name if holder else None
     if holder and _is_filling(run, holder, rate, warnings):
         return _beside_a_store(run, device, old, holder, warnings)
+    if _keeps_results(run, holder, rate, device, warnings):
+        return None
     live = max(_alive(run, [device]), 1)
     grown = int(old.size[old.died >= steps].sum())
     made = [Activity(stack_of(store, n).frames, SampleState.OPERATOR, size) for n, size in growing.items()]
