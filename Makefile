@@ -10,7 +10,7 @@ EDITABLE := install --quiet --editable . -C cmake.define.OPSCOPE_WERROR=ON
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-pythons test-versions test-install wheels lint format web bench soak gpu-wheels gpu-check samples clean
+.PHONY: help demo test test-pythons test-versions test-install wheels lint format web bench soak field gpu-wheels gpu-check samples clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -53,6 +53,9 @@ bench: .venv/.opscope .venv/.dev .venv-mxnet/.opscope ## Measure opscope beside 
 
 soak: .venv/.opscope .venv/.dev ## Run the long tests of the recorder, and its Python modules under sanitizers
 	$(BIN)/pytest soak --timeout 3600
+
+field: .venv/.opscope .venv/.dev ## Record unchanged programs on other people's libraries; ONLY=trl picks some
+	$(BIN)/python field/run.py $(ONLY)
 
 gpu-wheels: ## Download what gpu-check needs without a network into build/gpu-wheels; FOR=3.12 picks the Python
 	$(PYTHON) scripts/gpu_wheels.py $(or $(WHEELS),build/gpu-wheels) $(FOR)

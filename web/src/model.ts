@@ -67,9 +67,8 @@ export interface Finding {
   place: string;
   evidence: string;
   advice: string;
-  /** The view that shows it. */
-  /** `card` has the search box. */
-  more?: { view: string; card?: string; search?: string };
+  /** The view that shows it. `card` has the search box, and `last` is a function to select on the timeline. */
+  more?: { view: string; card?: string; search?: string; last?: string };
 }
 
 export interface Verdict {
@@ -165,6 +164,8 @@ export interface Timeline {
   models: string[];
   labels: [name: number, category: string, facts: [string, string][]][];
   groups: { label: string; lanes: Lane[]; counters: Counter[] }[];
+  /** The critical path, in order of time. */
+  path: [track: number, start: number, dur: number][];
   /** Stretches worth a button of their own. The first is shown at the start. */
   stops: { label: string; start: number; end: number }[];
 }

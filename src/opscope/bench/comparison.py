@@ -1,7 +1,7 @@
 """Cases that do the same work in different ways: which is fastest, and in which layers."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from opscope.bench.results import JsonObject
 
@@ -10,12 +10,15 @@ _SAME_WORK = ("model", "train", "batch_size", "dev", "threads", "dtype", "data",
 _LARGEST_SHARE = 1 / 3  # a layer that takes more of the time is shown as its parts
 
 
-def rivals(results: Sequence[JsonObject]) -> list[list[JsonObject]]:
-    """The timed cases, grouped so that a group differs only in how it is run. Its first is the baseline."""
+def rivals(results: Sequence[JsonObject], free: Container[str] = ()) -> list[list[JsonObject]]:
+    """The timed cases, grouped so that a group differs only in how it is run, and in the `free` settings.
+
+    Its first is the baseline.
+    """
     groups = defaultdict(list)
     for result in results:
         if result["median_ms"] is not None:
-            groups[tuple(str(result[key]) for key in _SAME_WORK)].append(result)
+            groups[tuple(str(result[key]) for key in _SAME_WORK if key not in free)].append(result)
     return list(groups.values())
 
 

@@ -10,6 +10,7 @@ from opscope.output.terminal.grid import Column, format_value
 from opscope.output.terminal.terminal import Section
 from opscope.units import counted, format_share, format_time
 
+_SIZES = ("dtype", "batch_size", "threads", "dev")
 _FEWEST_FOR_SPREAD = 5
 _WIDE_SPREAD = 0.25
 _FAR_SLOWER = 2
@@ -26,7 +27,10 @@ def comparison_sections(results: Sequence[JsonObject], out_dir: Path) -> list[Se
 
 
 def fastest(results: Sequence[JsonObject]) -> list[Section]:
-    return [_verdict(group) for group in rivals(results) if len(group) > 1]
+    """Of each way to do the same work, and then of the best for each number type, batch size and so on."""
+    ways = [_verdict(group) for group in rivals(results) if len(group) > 1]
+    winners = [min(group, key=_sample_ms) for group in rivals(results)]
+    return ways + [_verdict(group) for group in rivals(winners, _SIZES) if len(group) > 1]
 
 
 def warnings(results: Sequence[JsonObject], out_dir: Path) -> list[str]:
@@ -112,18 +116,22 @@ def _top_layers(results: Sequence[JsonObject]) -> Section:
     return Section("Top layers, from the profile", columns, rows) if rows else Section()
 
 
+def _sample_ms(result: JsonObject, key: str = "median_ms") -> float:
+    return float(result[key] / result["batch_size"])
+
+
 def _verdict(group: Sequence[JsonObject]) -> Section:
-    best, *others = sorted(group, key=lambda result: result["median_ms"])
+    best, *others = sorted(group, key=_sample_ms)
     ratios = [
-        f"{_ratio(other['median_ms'] / best['median_ms'])} as fast as {_way(other, group)}"
-        for other in others
+        f"{_ratio(_sample_ms(other) / _sample_ms(best))} as fast as {_way(other, group)}" for other in others
     ]
     notes = []
     if min(len(result["times_ms"]) for result in group) < _FEWEST_FOR_SPREAD:
         notes.append(f"Fewer than {_FEWEST_FOR_SPREAD} iterations cannot tell a difference from noise.")
-    elif best["p75_ms"] >= others[0]["p25_ms"]:
+    elif _sample_ms(best, "p75_ms") >= _sample_ms(others[0], "p25_ms"):
         notes.append(f"Its lead over {_way(others[0], group)} is within the spread, and may be noise.")
-    return Section(f"Fastest: {best['name']}, {' and '.join(ratios)}", notes=notes)
+    title = "Fastest for each sample" if len({own["batch_size"] for own in group}) > 1 else "Fastest"
+    return Section(f"{title}: {best['name']}, {' and '.join(ratios)}", notes=notes)
 
 
 def _way(result: JsonObject, group: Sequence[JsonObject]) -> str:

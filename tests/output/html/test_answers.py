@@ -214,3 +214,32 @@ def test_the_diff_page_has_ranks_and_leads_with_the_chosen_view(show, tmp_path):
     write_diff_page(Comparison(Side(job(2), "a"), Side(job(3), "b")), tmp_path / "diff.html", "name")
     row = cells(show(tmp_path / "diff.html"), "Largest changes")["aten::mm"]
     assert (row["Rank in A"], row["Rank in B"]) == ("1", "2")
+
+
+def test_a_search_finds_an_operator_by_its_shape(show, report):
+    page = show(report, "Operators")
+    page.get_by_label("Search names").fill("[8,4]")
+    assert list(cells(page, "Operators and spans")) == ["aten::mm"]
+
+
+def test_a_narrow_table_says_that_it_has_more_columns(show, report):
+    expect(show(report, "Operators", width=390).get_by_text("Scroll sideways")).to_be_in_viewport()
+    expect(show(report, "Operators").get_by_text("Scroll sideways")).to_have_count(0)
+
+
+def test_the_arrow_keys_read_a_zoomed_chart(show, report):
+    page = show(report, address="#overview?step-time.zoom=3.5_6.5")
+    page.get_by_role("application", name="step").first.focus()
+    press(page, "ArrowRight")
+    expect(page.locator(".tooltip b")).to_contain_text("Step 4:")
+
+
+def test_the_operator_with_a_convolutions_time_has_its_bound(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "1e12,1e11")
+    run, detail = Recording(), {"dims": [[1000, 1000], [1000, 1000]], "types": ["float"] * 2}
+    run.span("aten::mm", 0, 4000, own=10, detail=detail)
+    run.span("backend::product", 5, 3990, detail=detail, depth=1)
+    run.span("aten::as_strided", 3990, 3995, detail=detail, depth=1)
+    rows = {row.name: row for row in stats(store_of(run), "shape").rows}
+    assert (rows["backend::product"].bound, rows["backend::product"].flops) == ("compute", None)
+    assert rows["aten::as_strided"].bound is None

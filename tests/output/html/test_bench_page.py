@@ -50,3 +50,10 @@ def test_it_names_the_fastest_case_and_keeps_warnings_and_failures(show, tmp_pat
     printed = [note for own in comparison_sections(results, Path()) if not own.rows for note in own.notes]
     assert len(printed) == 5 and all(note in texts["Overview"] for note in printed)
     assert "9.00 ms" in texts["Layers"]
+
+
+def test_over_batch_sizes_the_fastest_is_judged_by_the_sample():
+    results = [case("hybrid", [2.0] * 5, 2.0, batch_size=1), case("hybrid", [4.0] * 5, 4.0, batch_size=8)]
+    results[1]["name"] = "net-8"
+    (section,) = fastest(results)
+    assert section.heading == "Fastest for each sample: net-8, 4.00x as fast as net-hybrid"

@@ -112,12 +112,13 @@ export function Chart({ label, data, options, tip }: Props) {
   }, [width, theme, data]);
 
   const move = (event: KeyboardEvent) => {
-    const [at, last] = [cursor?.index ?? -1, data[0].length - 1];
-    const stride = event.shiftKey ? 10 : 1;
-    const target = { ArrowLeft: at - stride, ArrowRight: at + stride, Home: 0, End: last }[event.key];
+    // Only the values that the zoom shows have a place for the cursor.
+    const [first, last] = plot.current!.series[0].idxs ?? [0, data[0].length - 1];
+    const [at, stride] = [cursor?.index ?? first - 1, event.shiftKey ? 10 : 1];
+    const target = { ArrowLeft: at - stride, ArrowRight: at + stride, Home: first, End: last }[event.key];
     if (target === undefined) return;
     event.preventDefault();
-    const left = plot.current!.valToPos(data[0][clamp(target, 0, last)], "x");
+    const left = plot.current!.valToPos(data[0][clamp(target, first, last)], "x");
     plot.current!.setCursor({ left, top: HEIGHT / 4 });
   };
 

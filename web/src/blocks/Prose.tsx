@@ -87,11 +87,12 @@ export function VerdictBlock({ tone, headline, notes, findings }: Verdict) {
 
 function FindingBlock({ kind, title, share, share_of, place, evidence, advice, more }: Finding) {
   const { open } = useContext(Navigate);
-  const follow = ({ view, card = view, search }: NonNullable<Finding["more"]>) =>
+  const follow = ({ view, card = view, search, last }: NonNullable<Finding["more"]>) =>
     open(view, {
       // An earlier zoom or search could hide what the finding is about.
       ...Object.fromEntries(Object.keys(settingsOf(slug(view))).map((key) => [key, ""])),
       ...(search && { [`${slug(card)}.search`]: search }),
+      ...(last && { last }),
     });
   return (
     <article class="finding">

@@ -126,6 +126,7 @@ export function TableBlock({ table }: { table: Table }) {
           {parts && <Legend parts={parts} />}
         </div>
       )}
+      {isTight && <p class="hint sideways">Scroll sideways for more columns →</p>}
       <div class={isTight ? "rows tight" : "rows"} ref={scroller} tabIndex={-1}>
         <table>
           <thead>

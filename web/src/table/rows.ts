@@ -67,7 +67,7 @@ export function impliedOf({ rows }: Table, tree: Tree, row: number): number {
   return name.startsWith(above) && /^[./]./.test(name.slice(above.length)) ? above.length + 1 : 0;
 }
 
-export function search({ rows }: Table, tree: Tree, query: string): Found | undefined {
+export function search({ rows, details }: Table, tree: Tree, query: string): Found | undefined {
   const isMatch = matcher(query);
   if (!isMatch) return undefined;
   const found: Found = { matches: new Set(), holders: new Set() };
@@ -76,7 +76,8 @@ export function search({ rows }: Table, tree: Tree, query: string): Found | unde
     for (let row = tree.parents[index]; row >= 0; row = tree.parents[row]) above.push(row);
     // Elsewhere a layer may go by its model's name and its own.
     const isQualified = above.length && query.trim() === `${rows[above.at(-1)!][0]}.${cells[0]}`;
-    if (!isQualified && !isMatch(textsOf(cells).join("\n"))) return;
+    const texts = [cells, ...(details?.[index]?.rows ?? [])].flatMap(textsOf);
+    if (!isQualified && !isMatch(texts.join("\n"))) return;
     found.matches.add(index);
     for (const row of above) found.holders.add(row);
   });

@@ -30,6 +30,9 @@ export function TimelineBlock({ timeline }: { timeline: Timeline }) {
   const [chosen, choose] = useSetting("select", true);
   const [query, setQuery] = useSetting("search");
   const [call, setCall] = useSetting("call");
+  const [last, setLast] = useSetting("last");
+  const [hidesPath, setHidesPath] = useSetting("nopath");
+  const path = hidesPath ? [] : timeline.path;
   const [hovered, setHovered] = useState<Point & { tip: Tip }>();
   const contents = useMemo(() => unpack(timeline), [timeline]);
   const { slices, peers } = contents;
@@ -125,6 +128,9 @@ export function TimelineBlock({ timeline }: { timeline: Timeline }) {
     const wanted = call && slices.find((slice) => slice.lane.calls[+call] === slice.index);
     if (wanted) (setCall(""), setQuery(""), goTo(wanted));
     else if (call) choose("");
+    // The process at fault is the first.
+    const stuck = last && slices.filter(({ id, label }) => id.startsWith("0.") && label.name === last).at(-1);
+    if (stuck) (setLast(""), select(stuck));
   }, [width > 0]);
 
   useLayoutEffect(() => {
@@ -132,8 +138,9 @@ export function TimelineBlock({ timeline }: { timeline: Timeline }) {
     if (Math.abs(scroller.current!.scrollTop - scrolled) >= 1) scroller.current!.scrollTop = scrolled;
     const context = prepare(canvas.current!, width, size.height);
     const top = scroller.current!.scrollTop;
-    draw(context, { bands, x, scrolled: top, height: size.height, theme, selected, linked, matching, peers });
-  }, [from, to, size, bands, scrolled, theme, selected, matching]);
+    const { height } = size;
+    draw(context, { bands, x, scrolled: top, height, theme, selected, linked, matching, peers, path });
+  }, [from, to, size, bands, scrolled, theme, selected, matching, hidesPath]);
 
   const yOf = (event: MouseEvent) =>
     event.offsetY < AXIS ? -1 : event.offsetY - AXIS + scroller.current!.scrollTop;
@@ -162,6 +169,13 @@ export function TimelineBlock({ timeline }: { timeline: Timeline }) {
             <button onClick={() => show(stop.start, stop.end)}>{stop.label}</button>
           ))}
         </div>
+        {timeline.path.length > 0 && (
+          <div class="segments">
+            <button aria-pressed={!hidesPath} onClick={() => setHidesPath(hidesPath ? "" : "1")}>
+              Critical path
+            </button>
+          </div>
+        )}
         {matches && <span class="hint found">{format(matches.length, "number")} found</span>}
         <span class="hint shown">
           {format((to - from) / 1000, "us")} of {format(length / 1000, "us")}

@@ -1,7 +1,7 @@
 import type { ScaleLinear } from "d3-scale";
 import { clamp, hash } from "../canvas";
 import { format, formatMoment } from "../format";
-import type { Counter } from "../model";
+import type { Counter, Timeline } from "../model";
 import { type Peers, shortenTo } from "../names";
 import { color, font, type Theme } from "../theme";
 import { type Band, firstFrom, type Label, ROW, type Slice, topOf } from "./layout";
@@ -24,6 +24,7 @@ export interface Scene {
   /** While searching, the names that match. */
   matching?: Set<string>;
   peers: Peers;
+  path: Timeline["path"];
 }
 
 export function draw(context: CanvasRenderingContext2D, scene: Scene): void {
@@ -45,6 +46,7 @@ export function draw(context: CanvasRenderingContext2D, scene: Scene): void {
     band.levels?.forEach((row, depth) => drawRow(context, scene, row, band.top + 2 + depth * ROW, paint));
     if (band.counter) drawCounter(context, scene, band, band.counter);
   }
+  drawPath(context, scene);
   if (scene.selected) drawSelection(context, scene, scene.selected);
   context.restore();
 
@@ -124,6 +126,28 @@ function drawCounter(context: CanvasRenderingContext2D, { x }: Scene, band: Band
   context.fill();
   context.fillStyle = color("text");
   context.fillText(`up to ${format(high, counter.unit)}`, 4, bottom - 9);
+}
+
+/** Along the top of each thread that it stays on, with a thin line where it passes to another. */
+function drawPath(context: CanvasRenderingContext2D, { bands, x, path }: Scene): void {
+  const tops = new Map<number, number>();
+  for (const { lane, top } of bands) if (lane && !tops.has(lane.track)) tops.set(lane.track, top);
+  const across = (moment: number) => clamp(x(moment), -2, x.range()[1] + 2);
+  const handovers = new Path2D();
+  context.fillStyle = context.strokeStyle = color("worse");
+  for (const [track, start, dur] of path) {
+    const [top, left, right] = [tops.get(track), across(start), across(start + dur)];
+    // Joining stretches that are thinner than a few pixels would only paint the lanes over.
+    if (top === undefined || right - left < 0.5) continue;
+    context.fillRect(left, top - 1, right - left, 3);
+    if (right - left < 4) continue;
+    handovers.lineTo(left, top);
+    handovers.moveTo(right, top);
+  }
+  context.lineWidth = 1;
+  context.globalAlpha = 0.45;
+  context.stroke(handovers);
+  context.globalAlpha = 1;
 }
 
 function drawSelection(

@@ -1,4 +1,4 @@
-"""The critical path within one rank: the segments that its steps would have ended sooner without."""
+"""The critical path: the segments that its steps would have ended sooner without."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -22,10 +22,12 @@ class Path(NamedTuple):
     wait: Times  # the row through which the path left the stepping lane; its own if it has not
 
 
-def path_of_loop(graph: Graph) -> Path:
+def path_of_loop(graph: Graph, crosses_ranks: bool = False) -> Path:
     """It stays in a worker for as long as that worker is the limit, whatever the loop does meanwhile."""
     windows = zip(graph.windows.start.tolist(), graph.windows.end.tolist(), strict=True)
-    return _follow(graph, [(int(graph.steps_in(start, end)[-1]), start) for start, end in windows])
+    return _follow(
+        graph, [(int(graph.steps_in(start, end)[-1]), start) for start, end in windows], crosses_ranks
+    )
 
 
 def path_of_each_step(graph: Graph) -> Path:
@@ -44,12 +46,13 @@ def path_of_each_wait(graph: Graph) -> Path:
     return _follow(graph, zip(np.flatnonzero(rows).tolist(), ops.start[rows].tolist(), strict=True))
 
 
-def _follow(graph: Graph, walks: Iterable[_Walk]) -> Path:
+def _follow(graph: Graph, walks: Iterable[_Walk], crosses_ranks: bool = False) -> Path:
     ops = graph.ops
     start, end, since, lane, previous = (
         own.tolist() for own in (ops.start, ops.end, graph.since, graph.lane, graph.previous)
     )
-    source = np.where(graph.was_blocked & ~graph.is_between_ranks, ops.source, NONE).tolist()
+    is_followed = graph.was_blocked & (crosses_ranks | ~graph.is_between_ranks) | (ops.kind == Role.MEETING)
+    source = np.where(is_followed, ops.source, NONE).tolist()
     is_step, stepping = (ops.kind == Role.STEP).tolist(), graph.on_stepping_lane().tolist()
     pieces = []
     for row, floor in walks:

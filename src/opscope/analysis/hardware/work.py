@@ -131,6 +131,24 @@ def outermost_calls(store: Store, selection: Selection | None) -> str:
     return _OUTERMOST.format(spans=selected(store, "spans", selection))
 
 
+def inner_workers(store: Store, selection: Selection | None) -> dict[tuple[int, int], tuple[int, int]]:
+    """Operators that have most of the time of one whose work is known, with that one. Each is a name and
+    a detail, as of `aten::mkldnn_convolution` and the `aten::convolution` around it.
+    """
+    if not store.derived(_costs):
+        return {}
+    found = store.rows(
+        f"""WITH outermost AS MATERIALIZED ({outermost_calls(store, selection)}),
+            totals AS (SELECT name, detail, sum(dur) AS total FROM outermost GROUP BY ALL)
+            SELECT s.name, s.detail, o.name, o.detail
+            FROM (FROM {selected(store, "spans", selection)} WHERE detail > 0) s
+            ASOF JOIN outermost o ON s.track = o.track AND s.start >= o.start
+            JOIN totals t ON t.name = o.name AND t.detail = o.detail
+            WHERE s.start < o.start + o.dur GROUP BY ALL HAVING 2 * sum(s.own) > any_value(total)"""
+    )
+    return {row[:2]: row[2:] for row in found}
+
+
 def other_kernel_time(store: Store, selection: Selection | None) -> Counter[tuple[int, int]]:
     """Of kernels whose work is not known, by the name and detail of the innermost operator with shapes."""
     found: Counter[tuple[int, int]] = Counter()

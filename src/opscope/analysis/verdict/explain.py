@@ -92,6 +92,11 @@ def what_if(store: Store, speedups: Mapping[str, float]) -> Prediction:
     return Prediction(budgets[0].total / len(budgets[0].run.start) / 1000 * (1 - gain), gain)
 
 
+def main_budget(store: Store) -> Budget | None:
+    """The one that the verdict shows."""
+    return next(iter(store.derived(_budgets)), None)
+
+
 def _failures(store: Store) -> FailedParts:
     return FailedParts()
 

@@ -56,6 +56,7 @@ class KernelRow(KernelClassRow):
     operator: Field[str | None]
     kernel: Field[str]
     short_name: Field[str] = declared("Kernel")
+    max_us: Field[float]
 
 
 class DeviceDetails(Row):
@@ -69,7 +70,7 @@ Devices = Result[DeviceRow, DeviceDetails]
 
 def by_device(store: Store) -> Devices:
     rows, streams, unlaunched, summed, unknown = [], [], 0, 0, 0
-    kernels: dict[int, list[int]] = defaultdict(lambda: [0, 0])
+    kernels: dict[int, list[int]] = defaultdict(lambda: [0, 0, 0])
     for slices in device_slices(store):
         device, by_track = _Device(), defaultdict[int, _Queue](_Queue)
         for work in slices:
@@ -201,12 +202,13 @@ def _stream_row(store: Store, where: DevicePlace, track: int, queue: _Queue) -> 
 
 def _sum_kernels(work: DeviceWork, kernels: dict[int, list[int]]) -> None:
     pairs, index, counts = np.unique(work.operator << 32 | work.name, return_inverse=True, return_counts=True)
-    totals = np.zeros(len(pairs), np.int64)
+    totals, longest = np.zeros((2, len(pairs)), np.int64)
     np.add.at(totals, index, work.end - work.start)
-    for pair, count, total in zip(pairs.tolist(), counts.tolist(), totals.tolist(), strict=True):
+    np.maximum.at(longest, index, work.end - work.start)
+    for pair, count, total, most in np.column_stack([pairs, counts, totals, longest]).tolist():
         if pair:  # the pieces of sums have no name
-            kernels[pair][0] += count
-            kernels[pair][1] += total
+            before = kernels[pair]
+            kernels[pair] = [before[0] + count, before[1] + total, max(before[2], most)]
 
 
 def _class_rows(kernels: list[KernelRow]) -> list[KernelClassRow]:
@@ -228,7 +230,8 @@ def _kernel_rows(store: Store, kernels: dict[int, list[int]]) -> list[KernelRow]
             class_=kernel_class(*names[pair & 0xFFFFFFFF][1:]),
             count=count,
             total_us=total / 1000,
+            max_us=longest / 1000,
         )
-        for pair, (count, total) in kernels.items()
+        for pair, (count, total, longest) in kernels.items()
     ]
     return sorted(rows, key=lambda row: (-row.total_us, row.kernel, row.operator or ""))

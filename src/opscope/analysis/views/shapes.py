@@ -4,7 +4,8 @@ import functools
 from collections import Counter, defaultdict
 from typing import Any
 
-from opscope.analysis.hardware.work import Work, find_work, other_kernel_time
+from opscope.analysis.hardware.roofline import roofline
+from opscope.analysis.hardware.work import Work, find_work, inner_workers, other_kernel_time
 from opscope.analysis.run.phases import read_detail
 from opscope.analysis.run.recursion import repeated_time_of_calls
 from opscope.analysis.run.selection import Selection, selected
@@ -68,6 +69,8 @@ def by_shape(store: Store, selection: Selection | None = None) -> Shapes:
         works[key_of(work.name, work.detail)].append(work)
     for call, dur in other_kernel_time(store, selection).items():
         other_kernels[key_of(*call)] += dur
+    # The row with the time has the bound too, though the work is counted once, in the row around it.
+    around = {key_of(*inner): key_of(*outer) for inner, outer in inner_workers(store, selection).items()}
     rows = []
     for key, (dims, types) in inputs.items():
         timed = [work for work in works[key] if work.dur]
@@ -88,6 +91,9 @@ def by_shape(store: Store, selection: Selection | None = None) -> Shapes:
             device_us=(other_kernels[key] + sum(w.dur for w in timed if w.on_device)) / 1000 or None,
         )
         row.add_roofline(store, works[key])
+        if not works[key] and key in around:
+            outer = roofline(store, works[around[key]])
+            row.bound, row.efficiency = outer.bound, outer.efficiency
         rows.append(row)
     rows.sort(key=lambda row: (-(row.device_us or 0), -_weight(row), row.name, row.shapes))
     result = Result("shape", rows, WorkGaps(), [] if rows else [NO_SHAPES])

@@ -1,5 +1,6 @@
 """An excerpt's slices and counters, packed as the page's timeline takes them."""
 
+import heapq
 import json
 import math
 from collections import Counter, defaultdict
@@ -8,6 +9,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from opscope.analysis.run.clocks import track_offsets
+from opscope.analysis.run.intervals import Intervals, union
+from opscope.analysis.timeline.critical_path import critical_path
 from opscope.analysis.timeline.excerpt import Excerpt
 from opscope.analysis.timeline.kernel_origins import Launch, launches_of
 from opscope.analysis.timeline.lanes import Group, Lane, Lanes
@@ -15,11 +18,12 @@ from opscope.analysis.timeline.slices import Edge, Label, Timeline
 from opscope.output.html import blocks
 from opscope.output.html.blocks import Block, cut, size_of
 from opscope.reading.tables.dimensions import Track
-from opscope.units import counted, format_location, format_time
+from opscope.units import counted, format_location, format_share, format_time
 
 _MOST_LANES = 300
 _MOST_COUNTERS = 12
 _MOST_MODELS = 20
+_MOST_OF_A_PATH, _MOST_NAMED = 2000, 4  # stretches, and the lanes in its sentence
 _MOST_READINGS = 12_000  # of all counters together
 _FACT_NAMES = {"dims": "Inputs", "types": "Types", "of": "Of", "file": "Where"}
 _TOPICS = {"spans": "", "layer_calls": "layers", "calls": "Python calls"}
@@ -71,7 +75,42 @@ def timeline_blocks(excerpt: Excerpt, room: int, stops: Sequence[Stop], rest: st
     said = f"Left out to keep this page small: {', '.join(missing)}." + (
         f" For all: `{rest}`" if rest else ""
     )
-    return [block, blocks.notes([said] if missing else [])]
+    return [
+        block,
+        blocks.notes([*_describe_path(excerpt, _path_among(excerpt, slices)), *[said] * bool(missing)]),
+    ]
+
+
+def _path_among(excerpt: Excerpt, slices: list[_Slice]) -> dict[int, Intervals]:
+    if not slices:
+        return {}
+    shown = union([min(own.start for own in slices)], [max(own.start + own.dur for own in slices)])
+    return {
+        track: part for track, own in excerpt.store.derived(critical_path).items() if (part := own & shown)
+    }
+
+
+def _describe_path(excerpt: Excerpt, path: dict[int, Intervals]) -> list[str]:
+    dimensions, whole = excerpt.store.dimensions, sum(own.total for own in path.values())
+    shares = []
+    for number in sorted(path, key=lambda number: -path[number].total)[:_MOST_NAMED]:
+        track = dimensions.tracks[number]
+        place = f"{_label_of(track)} of {dimensions.processes[track.process].label}"
+        if 100 * path[number].total >= whole:
+            shares.append(f"{format_share(path[number].total / whole)} in {place}")
+    return [f"The red line is the critical path of the steady steps. Here it is {', '.join(shares)}."] * bool(
+        path
+    )
+
+
+def _pack_path(path: dict[int, Intervals], origin: int) -> list[tuple[int, int, int]]:
+    """The longest stretches in order of time, each with its track, start and duration."""
+    stretches = [
+        (track, start - origin, end - start)
+        for track, own in path.items()
+        for start, end in zip(own.start.tolist(), own.end.tolist(), strict=True)
+    ]
+    return sorted(heapq.nlargest(_MOST_OF_A_PATH, stretches, key=lambda own: own[2]), key=lambda own: own[1])
 
 
 def _slices(timeline: Timeline) -> list[_Slice]:
@@ -184,6 +223,7 @@ def _pack(excerpt: Excerpt, slices: list[_Slice], counters: _Counters, stops: Se
         "models": sorted({layer.model for layer in excerpt.store.dimensions.layers})[:_MOST_MODELS],
         "labels": described,
         "groups": [{"label": group.label, **rows} for group, rows in groups.items()],
+        "path": _pack_path(_path_among(excerpt, slices), origin),
         "stops": [
             {"label": label, "start": max(first - origin, 0), "end": min(last, end) - origin}
             for label, first, last in stops
@@ -196,9 +236,13 @@ def _track_of(lane: Lane) -> int:
     return lane.order // len(Lanes.TOPICS)
 
 
+def _label_of(track: Track) -> str:
+    return track.label or f"{'stream' if track.device else 'thread'} {track.tid}"
+
+
 def _titles(lane: Lane, track: Track) -> tuple[str, str]:
     """What a lane holds, and on which thread. A device's stream needs only its own name."""
-    thread = track.label or f"{'stream' if track.device else 'thread'} {track.tid}"
+    thread = _label_of(track)
     topic = lane.label.removesuffix(thread).removesuffix(": ")
     if not topic and track.device:
         return thread, ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from opscope.analysis.run.where import Where
-from opscope.analysis.verdict.endings.stuck_ranks import name_ranks
+from opscope.analysis.verdict.endings.stuck_ranks import Position, group_ranks, name_ranks
 from opscope.analysis.verdict.finding import Finding
 from opscope.reading.tables.store import Store
 
@@ -27,6 +27,9 @@ class _Work(NamedTuple):
     name: str
     transfers: list[tuple[str, int]]  # "send" or "recv", and the peer
 
+    def __str__(self) -> str:
+        return f"{self.name}{'' if self.number is None else f' number {self.number}'} of group {self.group}"
+
 
 class _Job:
     def __init__(self, dumps: dict[int, dict[str, Any]]) -> None:
@@ -44,6 +47,11 @@ class _Job:
             for rank, dump in dumps.items()
             if dump["transfers"] is not None
         }
+
+    def position(self, rank: int) -> Position:
+        dump, work = self.dumps.get(rank, {}), self.standing.get(rank)
+        made = sum(dump.get("latest", {}).values()) or None
+        return Position(work and str(work), made, str(Where(*dump.get("place") or ())) or None)
 
     def has_answered(self, rank: int, group: str, kind: str, peer: int) -> bool:
         """Whether the peer is known to have started the counterpart of each of this rank's transfers."""
@@ -65,15 +73,17 @@ def find_hang(store: Store, warnings: list[str]) -> Finding | None:
             )
         return None
     reasons = _blame_awaited(job) or _blame_idle(job) or _blame_odd(job)
+    ranks = sorted(reasons)
+    positions = {rank: job.position(rank) for rank in job.missing | set(job.dumps)}
+    figures = {"ranks": ranks, "standing": group_ranks(positions, reasons)}
     if not reasons:
         return Finding(
-            "hang", 1, "The job hangs.", _describe_waits(job), _ADVICE_WITHOUT_RANK, Where(), {"ranks": []}
+            "hang", 1, "The job hangs.", _describe_waits(job), _ADVICE_WITHOUT_RANK, Where(), figures
         )
-    ranks = sorted(reasons)
     evidence = " ".join(f"Rank {rank} {reasons[rank]}." for rank in ranks[:_MOST_NAMED])
     where = Where(*job.dumps.get(ranks[0], {}).get("place") or ())._replace(rank=ranks[0])
     cause = f"The job hangs, waiting for {name_ranks(ranks)}."
-    return Finding("hang", 1, cause, evidence, _ADVICE, where, {"ranks": ranks})
+    return Finding("hang", 1, cause, evidence, _ADVICE, where, figures)
 
 
 def _blame_awaited(job: _Job) -> _Reasons:
@@ -141,8 +151,7 @@ def _blame_odd(job: _Job) -> _Reasons:
 def _describe_waits(job: _Job) -> str:
     places: defaultdict[str, list[int]] = defaultdict(list)
     for rank, work in job.standing.items():
-        number = "" if work.number is None else f" number {work.number}"
-        places[f"{work.name}{number} of group {work.group}"].append(rank)
+        places[str(work)].append(rank)
     waits = [f"{name_ranks(ranks)} in {place}" for place, ranks in places.items()]
     return f"No rank stands out. These wait: {'; '.join(waits[:_MOST_NAMED])}."
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,22 @@ class _Launches(NamedTuple):
     times: int
 
 
+class Position(NamedTuple):
+    """Of a rank in a hang. What is not known is None."""
+
+    waits_in: str | None
+    collectives: int | None  # that it has made
+    where: str | None
+
+
+def group_ranks(positions: Mapping[int, Position], at_fault: Container[int]) -> list[dict[str, object]]:
+    """A row for the ranks at each position, those at fault first."""
+    groups: defaultdict[tuple[bool, Position], list[int]] = defaultdict(list)
+    for rank in sorted(positions, key=lambda rank: (rank not in at_fault, rank)):
+        groups[rank in at_fault, positions[rank]].append(rank)
+    return [{"ranks": ranks, "at_fault": key[0], **key[1]._asdict()} for key, ranks in groups.items()]
+
+
 def describe(store: Store, standings: list[Standing], settled: int, waited: str) -> Hang | None:
     """Collectives that ended after `settled` were cut short by a timeout."""
     finished = store.rows(
@@ -65,6 +81,14 @@ def describe(store: Store, standings: list[Standing], settled: int, waited: str)
         _sentence(store, members, members[0].rank in ranks, counts if has_all else None, waited)
         for members in list(places.values())[:_MOST_PLACES]
     )
+    positions = {
+        own.rank: Position(
+            own.collective,
+            counts[own.fate.number] if has_all else None,
+            str(place_of(store, own.sighting)) or None,
+        )
+        for own in standings
+    }
     lead = (odd or waiting)[0]
     cause = f"The job has stood still for {waited}" + (f", waiting for {name_ranks(ranks)}." if odd else ".")
     advice = f"See why {name_ranks(ranks)} had not reached the collective. The other ranks only wait."
@@ -79,7 +103,7 @@ def describe(store: Store, standings: list[Standing], settled: int, waited: str)
         if lead.collective
         else advice,
         place_of(store, lead.sighting or last_sighting(store, lead.fate), lead.rank),
-        {"ranks": sorted(ranks)},
+        {"ranks": sorted(ranks), "standing": group_ranks(positions, ranks)},
     )
     return Hang(finding, waiting)
 

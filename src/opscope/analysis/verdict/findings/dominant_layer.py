@@ -68,9 +68,11 @@ def find(steady: SteadyWork, observations: list[str]) -> Finding | None:
     if efficiency:
         fair = min(efficiency / max(1 - steady.queued, 0.01), 1)
         verdict = "slow for its work" if is_slow or fair < NEAR_THE_LIMIT else "simply large"
+        is_busy = steady.queued >= thresholds.LEAST_MENTIONED
+        aside = f" ({format_share(fair)} while it has a CPU)" * is_busy
         judgement = (
-            f" It is {verdict}: it runs at {format_share(fair)} "
-            f"of the {'compute' if bound == 'compute' else 'memory'} limit, "
+            f" It is {verdict}: it runs at {format_share(efficiency)} "
+            f"of the {'compute' if bound == 'compute' else 'memory'} limit{aside}, "
             f"and reaching that would save {share * (1 - fair):.0%}."
         )
     if not is_slow and not is_large:

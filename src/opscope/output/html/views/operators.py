@@ -66,7 +66,9 @@ def _table(subject: Subject, result: Names, scope: Scope) -> Block:
         *listed(NameRow),
     ]
     calls = _calls(subject, scope, rows)
-    block = table(columns, rows, room=room, search="names", rest=subject.all_rows("name"), calls=calls)
+    block = table(
+        columns, rows, room=room, search="names and shapes", rest=subject.all_rows("name"), calls=calls
+    )
     block["details"], missing = _shapes(subject, rows[: len(block["rows"])], shapes.rows, room)
     warnings = [*result.warnings, *(shapes.warnings if shapes.rows else []), coverage_note(subject.store)]
     block["notes"] += [f"Summed over {scope.about}.", *missing, *filter(None, warnings)]

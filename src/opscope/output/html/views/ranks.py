@@ -9,8 +9,11 @@ from opscope.analysis.run.collective_times import collective_times, wait_by_step
 from opscope.analysis.run.intervals import Times
 from opscope.analysis.run.step_parts import split_steps
 from opscope.analysis.run.steps import Steps, find_steps
+from opscope.analysis.verdict.endings.stuck_ranks import name_ranks
+from opscope.analysis.verdict.explain import explain
 from opscope.analysis.views.devices import DeviceRow, Devices, KernelRow, by_device
 from opscope.analysis.views.ranks import CollectiveRow, CommunicationRow, RankRow, Ranks, by_rank
+from opscope.analysis.views.row import Field, Row, declared
 from opscope.output.html import blocks
 from opscope.output.html.blocks import Block
 from opscope.output.html.charts import slowest_of_each
@@ -36,7 +39,38 @@ _IDLE_CAUSES = [
 ]
 
 
+class _Position(Row):
+    ranks: Field[str]
+    part: Field[str] = declared("In the hang")
+    waits_in: Field[str | None]
+    collectives: Field[int | None] = declared("Collectives made")
+    where: Field[str | None]
+
+
 def view(subject: Subject) -> list[Block]:
+    hang = _hang(subject)
+    return hang + _timings(subject) if any(subject.store.row_counts.values()) or not hang else hang
+
+
+def _hang(subject: Subject) -> list[Block]:
+    rows = [
+        _Position(
+            ranks=name_ranks(own["ranks"]),
+            part="At fault" if own["at_fault"] else "Waits" if own["waits_in"] else "",
+            waits_in=own["waits_in"],
+            collectives=own["collectives"],
+            where=own["where"],
+        )
+        for finding in explain(subject.store).findings
+        for own in finding.figures.get("standing", ())
+    ]
+    shown = table(
+        filled(rows, *map(column, _Position.fields())), rows, rest=subject.command("explain", "--format json")
+    )
+    return [blocks.card("Where the ranks stand", shown)] if rows else []
+
+
+def _timings(subject: Subject) -> list[Block]:
     ranks, devices = by_rank(subject.store), subject.store.derived(by_device)
     is_job = len(ranks.rows) > 1 or bool(ranks.extra.collectives)
     if not is_job and not devices.rows:
@@ -102,6 +136,7 @@ def _heat_maps(subject: Subject) -> list[Block]:
 def _ranks(subject: Subject, result: Ranks) -> list[Block]:
     rows, collectives = result.rows, result.extra.collectives
     split = [column(CommunicationRow.wait_us, bar="data"), column(CommunicationRow.transfer_us)]
+    # In a hang red would mislead: the rank that was slowest before it is often the one that waits.
     ranks = [
         column(RankRow.rank),
         *([column(RankRow.host)] if len({row.host for row in rows}) > 1 else []),
@@ -112,7 +147,7 @@ def _ranks(subject: Subject, result: Ranks) -> list[Block]:
             rows,
             *split,
             column(RankRow.slowest_count, hint="In how many collectives"),
-            column(RankRow.caused_wait_us, "Others waited for it", bar="worse"),
+            column(RankRow.caused_wait_us, "Others waited for it", bar=None if _hang(subject) else "worse"),
             column(RankRow.clock_offset_us),
         ),
         *filled(rows, column(RankRow.bubble_share, hint="Waiting for a neighbour in the pipeline")),
@@ -159,6 +194,7 @@ def _devices(subject: Subject, result: Devices) -> list[Block]:
         column(KernelRow.operator, "Launched by"),
         column(KernelRow.count),
         column(KernelRow.total_us, bar="forward"),
+        column(KernelRow.max_us),
         *listed(KernelRow),
     ]
     rest = subject.command("stats", "--by device --format json")

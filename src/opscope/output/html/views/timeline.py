@@ -130,14 +130,14 @@ def _notable_steps(store: Store) -> list[_Step]:
 
 
 def _processes(store: Store, notable: list[_Step]) -> list[int]:
-    """Those that take steps come first. The one at fault and the slowest one are never left out."""
+    """The one at fault comes first, and then those that take steps. The slowest is never left out."""
     processes = store.dimensions.processes
     order = dict.fromkeys([s.process for s in find_steps(store)] + [n for n, _ in processes.items()])
     blamed = {finding.where.rank for finding in explain(store).findings if finding.is_ending} - {None}
-    needed = {step.process for step in notable}
-    needed |= {number for number, own in processes.items() if own.rank in blamed and not own.is_child}
+    at_fault = {number for number, own in processes.items() if own.rank in blamed and not own.is_child}
+    needed = at_fault | {step.process for step in notable}
     kept = sorted(order, key=lambda number: number not in needed)[:_MOST_PROCESSES]
-    return [number for number in order if number in kept]
+    return sorted((number for number in order if number in kept), key=lambda number: number not in at_fault)
 
 
 def _windows(store: Store, step: _Step, processes: list[int]) -> dict[int, Window]:

@@ -38,7 +38,11 @@ class _Stage(Row):
 
 def cards(subject: Subject) -> list[Block]:
     explanation = explain(subject.store).lacking(subject.failures)
-    findings = [_finding(finding, explanation.headline, _more(finding)) for finding in explanation.findings]
+    has_timeline = any(subject.store.row_counts.values())
+    findings = [
+        _finding(finding, explanation.headline, _more(finding, has_timeline))
+        for finding in explanation.findings
+    ]
     tone = _TONES.get(explanation.verdict, "unknown")
     return [blocks.verdict(tone, explanation.headline, explanation.warnings, findings)]
 
@@ -135,12 +139,13 @@ def _finding(finding: Finding, headline: str, more: Block | None = None) -> Bloc
     }
 
 
-def _more(finding: Finding) -> Block | None:
+def _more(finding: Finding, has_timeline: bool) -> Block | None:
     """The view that shows it, and what to search for there."""
     if finding.kind in _OF_MEMORY:
         return {"view": "Memory"}
     if finding.is_ending:
-        return {"view": "Timeline"}
+        # A flight recorder's dump has no times.
+        return {"view": "Timeline", "last": finding.where.function} if has_timeline else {"view": "Ranks"}
     if finding.where.layer:
         return {"view": "Layers", "search": finding.where.layer}
     function = finding.where.function
