@@ -86,7 +86,7 @@ struct OpenCall {
   Account *function, *outer_payer;
 };
 
-struct LateRing;      // in recorder.cpp
+struct LateRing;      // in thread_log.cpp
 struct GraphRun;      // in graphs.h
 struct ThreadCaches;  // of names, in operators.cpp
 struct StackCache;    // of Python stacks, in the binding

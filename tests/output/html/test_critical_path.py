@@ -79,7 +79,12 @@ def test_one_thread_has_none(report):
 
 def test_a_hang_opens_on_the_rank_at_fault_with_its_function_selected(show):
     runs = [
-        Recording(f"rank {rank}", rank=rank, complete=False, info={"ended": False, "running": False})
+        Recording(
+            f"rank {rank}",
+            rank=rank,
+            complete=False,
+            info={"ended": False, "running": False, "state": "recording"},
+        )
         for rank in range(3)
     ]
     for run, stack in zip(runs, ("main:3 reduce:9", "main:3 reduce:9", "main:3 download:7"), strict=True):

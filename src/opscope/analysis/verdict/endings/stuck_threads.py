@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from opscope.analysis.verdict.budget.culprits import LOADER
+from opscope.analysis.verdict.endings import open_waits
 from opscope.analysis.verdict.endings.fates import Fate, Sighting, place_of
 from opscope.analysis.verdict.endings.receiving import is_receiving
 from opscope.analysis.verdict.endings.standing import Hang, Standing, files_of, stays
@@ -32,7 +33,7 @@ def describe(
         where, ranks = place_of(store, culprit, rank), [rank] * (rank is not None)
         return Hang(Finding("hang", 1, cause, evidence, advice, where, {"ranks": ranks}), [standing])
 
-    everyone = _threads(store, seen[fate.number])
+    everyone = list(_by_track(store, seen[fate.number]).values())
     threads = [own for own in everyone if own and own.state == SampleState.WAITING]
     waits = _lock_waits(store, fate, threads)
     if cycle := _cycle(waits):
@@ -45,7 +46,7 @@ def describe(
 
     if any(LOADER in file for file in files) and is_receiving(store, waiting.frames):
         for worker in (own for own in fates if own.process.is_child and own.process.rank == rank):
-            for thread in filter(None, _threads(store, seen.get(worker.number, []))):
+            for thread in filter(None, _by_track(store, seen.get(worker.number, [])).values()):
                 if any(file.endswith("_utils/fetch.py") for file in files_of(store, thread)):
                     return hang(
                         f"The loop has waited {waited} for a batch.",
@@ -56,8 +57,12 @@ def describe(
                     )
         return None
 
-    # An idle server waits too. And work, a timer or a socket may yet end any wait.
+    # An idle server waits too.
     must_go_on = (fate.steps and fate.steps.basis == "optimizer") or fate.process.read(ThreadError)
+    of_rank = [own for other in fates if other.process.rank == rank for own in seen.get(other.number, [])]
+    if must_go_on and (chain := open_waits.follow(store, waiting, _by_track(store, of_rank))):
+        return hang(*_describe_chain(store, chain, waited), chain.threads[0 if chain.is_a_cycle else -1])
+    # Without earlier waits to go by, any thread might end this one.
     if not must_go_on or len(threads) < len(everyone) or any(own.sleep != Sleep.LOCK for own in threads):
         return None
     if any(file.endswith("/queue.py") for file in files):
@@ -77,12 +82,44 @@ def describe(
     )
 
 
-def _threads(store: Store, seen: list[Sighting]) -> list[Sighting | None]:
-    """Where each one stays, or None if it moves."""
+def _by_track(store: Store, seen: list[Sighting]) -> dict[int, Sighting | None]:
+    """Where each thread stays, or None if it moves."""
     by_track: defaultdict[int, list[Sighting]] = defaultdict(list)
     for sighting in seen:
         by_track[sighting.track].append(sighting)
-    return [stays(store, own) for own in by_track.values()]
+    return {track: stays(store, own) for track, own in by_track.items()}
+
+
+def _describe_chain(store: Store, chain: open_waits.Chain, waited: str) -> tuple[str, str, str]:
+    """The cause, the evidence and the advice."""
+    tracks, processes = store.dimensions.tracks, store.dimensions.processes
+
+    def name(track: int) -> str:
+        is_here = tracks[track].process == tracks[chain.threads[0].track].process
+        return str(tracks[track].label if is_here else processes[tracks[track].process].label)
+
+    def place(thread: Sighting) -> str:
+        return f"{name(thread.track)} {'is' if thread is root else 'waits'} in {place_of(store, thread)}"
+
+    root = None if chain.is_a_cycle or chain.ended else chain.threads[-1]
+    links = "; ".join(map(place, chain.threads[-_MOST_PLACES:]))
+    if chain.is_a_cycle:
+        return (
+            f"The program has been deadlocked for {waited}.",
+            f"Each waits for the next, and the last for one before it: {links}.",
+            "One of them has skipped a put, a get or a set that another counts on. Wait with a timeout.",
+        )
+    if chain.ended:
+        return (
+            f"The loop has waited {waited} on a queue.",
+            f"{links}. {name(chain.ended)}, which served that queue, has ended.",
+            "See why it ended. Have it pass on an error or an end mark, and wait with a timeout.",
+        )
+    return (
+        f"The loop has waited {waited} for {name(chain.threads[-1].track)}.",
+        f"Each waits for the next, which ended its earlier waits: {links}.",
+        "If that call is not just slow, give it a timeout.",
+    )
 
 
 def _others(store: Store, threads: list[Sighting]) -> str:
