@@ -10,7 +10,7 @@ EDITABLE := install --quiet --editable . -C cmake.define.OPSCOPE_WERROR=ON
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-pythons test-versions test-install wheels lint format web bench soak field gpu-wheels gpu-check samples clean
+.PHONY: help demo test test-long test-pythons test-versions test-install wheels lint format web bench soak field gpu-wheels gpu-check samples clean
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / {printf "%-14s %s\n", $$1, $$2}' Makefile
@@ -18,8 +18,14 @@ help: ## List the targets
 demo: .venv/.opscope .venv/.torch ## Profile a few training steps of resnet18
 	@sh scripts/demo.sh $(BIN)
 
+# Thousands of processes import opscope, and PYTHONDONTWRITEBYTECODE would have each compile it anew.
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: .venv/.opscope .venv/.dev .venv-mxnet/.opscope ## Run the tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not long'
+
+test-long: .venv/.opscope .venv/.dev .venv-mxnet/.opscope ## Run the tests that record many whole programs, or wait for real hangs
+	$(PYTEST) -m long
 
 test-pythons: ## Run the core's tests on every other supported Python; VERSIONS=3.14 picks some
 	sh scripts/test-pythons.sh $(PYTHON) $(VERSIONS)

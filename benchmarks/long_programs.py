@@ -181,6 +181,9 @@ def flax_mlp():
 
 
 def main(name, settle, seconds):
+    # Once a process has had a second thread, malloc takes locks. Importing NumPy starts one on any machine
+    # with two cores, but not in a process that is pinned to one.
+    threading.Thread().start()
     step = globals()[name]()
     for _ in range(3):
         step()

@@ -73,9 +73,10 @@ void write_counter(ThreadLog& thread, Id name, int64_t now, double value, uint16
 // The kernel walks every page for this, so it gets a hundredth of the time, on our own thread.
 void measure_unshared(int64_t now) {
   if (!g_is_fork || now < g_unshared_due) return;
+  const int64_t began = cpu_time(CLOCK_THREAD_CPUTIME_ID);  // standing in line for a CPU is no cost
   const std::string sums = read_file_start("/proc/self/smaps_rollup", 2048);
   g_unshared = bytes_after(sums, "Private_Dirty:");
-  g_unshared_due = now + 100 * (clock::now() - now);
+  g_unshared_due = now + 100 * (cpu_time(CLOCK_THREAD_CPUTIME_ID) - began);
 }
 
 }  // namespace

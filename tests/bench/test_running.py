@@ -14,6 +14,8 @@ from support import cli
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torchvision")
 onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")

@@ -22,6 +22,8 @@ from opscope.output.terminal.live import screen
 from opscope.reading.capture.reader import process_folders, read_process
 from opscope.recording.session.capture_folder import create_capture
 
+pytestmark = pytest.mark.long
+
 TWO_RANKS = """
     import json, os, time, torch, torch.distributed as dist
 

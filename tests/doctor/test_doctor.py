@@ -11,6 +11,8 @@ from support import cli, python
 
 from opscope.recording.probes.gpu import trial
 
+pytestmark = pytest.mark.long
+
 PROGRAM = """
 gpu = Device()
 with opscope.profile("block"), opscope.span("on the host"):

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from run_example import example, on_two_ranks
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torchvision")
 
 SMALL = ["--model", "resnet18_v1", "--image-size", 8, "--batch-size", 8, "-j", 0, "--lr", 0.003]

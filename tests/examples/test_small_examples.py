@@ -8,6 +8,8 @@ from run_example import example, on_two_ranks
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torchvision")
 
 

@@ -10,6 +10,8 @@ from support import python
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 torch = pytest.importorskip("torch")
 
 MODEL = """

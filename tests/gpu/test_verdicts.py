@@ -11,6 +11,8 @@ from support import cli, cli_json
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torch")
 
 PROGRAM = Path(__file__).with_name("loops.py")

@@ -15,6 +15,8 @@ from traitlets.config import Config
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 PROGRAMS = Path(__file__).with_name("programs")
 
 

@@ -7,6 +7,8 @@ from recorded import record
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 MIB = 1 << 20
 
 

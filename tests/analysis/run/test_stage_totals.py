@@ -8,6 +8,8 @@ from recorded import record
 import opscope
 from opscope.formats.kinds import Phase
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torch")
 
 # The spans use up the million events after which steps are thinned out.

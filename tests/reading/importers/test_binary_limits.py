@@ -13,6 +13,8 @@ from support import python
 
 from opscope.reading.importers.plain_data import from_pickle
 
+pytestmark = pytest.mark.long
+
 CAPPED = """
 import pathlib, resource, sys
 from opscope.errors import OpscopeError

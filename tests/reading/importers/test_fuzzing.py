@@ -3,6 +3,8 @@
 import pytest
 from support import ROOT, python
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("atheris")
 
 

@@ -12,6 +12,8 @@ from support import TORCHRUN, cli
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 # It prints whether anything of ours is left in it.
 SPINNING = """
 import os, sys, time

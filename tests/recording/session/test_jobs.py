@@ -10,6 +10,8 @@ from recorded import counts, write
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 
 def start_job(folder, name, size, *options, ranks=None, **variables):
     """As `srun opscope run program.py NAME` does."""

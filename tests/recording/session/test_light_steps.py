@@ -6,6 +6,8 @@ from support import cli, cli_json
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torch")
 
 STEPS = 4000

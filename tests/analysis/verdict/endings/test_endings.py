@@ -16,7 +16,7 @@ from support import SHARED, TORCHRUN, cli, needs_shared, python
 import opscope
 
 pytest.importorskip("torch")
-pytestmark = pytest.mark.usefixtures("in_turn")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("in_turn")]
 
 PROGRAM = Path(__file__).with_name("programs.py")
 DUMPS = SHARED / "traces/gpu/flight-recorder"

@@ -8,6 +8,8 @@ import pytest
 from recorded import record, write
 from support import cli, cli_json
 
+pytestmark = pytest.mark.long
+
 DEADLOCK = """
 import threading, time, opscope
 

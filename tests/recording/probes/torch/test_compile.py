@@ -8,6 +8,8 @@ from support import python
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 torch = pytest.importorskip("torch")
 sites = pytest.importorskip("opscope.recording.probes.torch.sites")
 

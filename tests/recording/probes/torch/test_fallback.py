@@ -7,6 +7,8 @@ from support import python
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torch")
 
 PROGRAM = Path(__file__).with_name("fallback_program.py")
