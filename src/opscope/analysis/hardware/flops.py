@@ -165,4 +165,6 @@ def _whole_numbers(shape: list[Any]) -> list[Any]:
 
 
 def _formula(name: str, detail: dict[str, Any]) -> _Formula | None:
+    if "flops" in detail:  # XLA's programs say which axes are summed, so their importer has counted
+        return lambda _, detail: detail["flops"]
     return _OPERATORS.get(name) or _NODES.get(str(detail.get("op_type")))

@@ -22,10 +22,13 @@ Values = Callable[[], NDArray[Any] | None]
 
 
 class PaddingProbe(Probe):
+    latest: "PaddingProbe | None" = None
+
     def __init__(self) -> None:
         super().__init__()
+        PaddingProbe.latest = self
         self._is_on = False
-        self._calls = 0
+        self._calls = self._offers_left = 0
         self._pending: list[tuple[dict[str, int], list[Values], set[tuple[int, ...]]]] = []
         self._random = random.Random()  # its own, so that the program's random numbers stay as they were
         self.undo.callback(_native.show_inputs_after, 0, None)
@@ -36,18 +39,24 @@ class PaddingProbe(Probe):
             self.started()
 
     def started(self) -> None:
-        self._calls = 0
+        self._calls = self._offers_left = 0
         self._pending.clear()
         _native.show_inputs_after(1, self._look if self._is_on else None)
 
     def after_fork_in_child(self) -> None:
         self.started()
 
+    def offer(self, inputs: Callable[[], tuple[Any, ...]]) -> None:
+        """For a framework whose calls the native code does not read. `inputs` is asked when a look is due."""
+        self._offers_left -= 1
+        if self._is_on and self._offers_left <= 0:
+            self._look(inputs())
+
     @guarded("the padding of a model's input")
     def _look(self, arrays: tuple[Any, ...]) -> None:
         # Irregular, so that looks cannot fall in step with a cycle of batches.
         gap = self._random.randint(1, max(self._calls // _CALLS_PER_GAP, 1))
-        self._calls += gap
+        self._calls, self._offers_left = self._calls + gap, gap
         _native.show_inputs_after(gap, self._look)
         # Copies from a device are read at a later look, on a thread of the program's: asking about them
         # from our own could break a CUDA graph that the program is capturing.
@@ -75,6 +84,9 @@ def _values_of(array: Any) -> Values | None:
         return None
     if isinstance(array, np.ndarray):
         return array.copy().view
+    if hasattr(array, "is_ready"):  # JAX's, which must not be waited for
+        is_here = array.is_fully_addressable and not array.is_deleted() and array.is_ready()
+        return np.array(array).view if is_here else None
     from opscope.recording.probes.torch.values import values_of
 
     return values_of(array)

@@ -361,3 +361,42 @@ def test_a_helper_that_is_jitted_does_not_set_the_pace_of_training(tmp_path):
         "summary"
     ]
     assert (summary["name"], summary["steps"]) == ("loss", 30)
+
+
+def test_products_and_convolutions_have_their_flops(tmp_path):
+    source = """
+        def loss(weights, images):
+            hidden = jax.lax.conv_general_dilated(images, weights[0], (2, 2), "VALID")
+            return jnp.einsum("bchw,cd->bhwd", hidden, weights[1])
+
+        step, weights = jax.jit(loss), [jnp.ones((16, 8, 3, 3)), jnp.ones((16, 24))]
+        for _ in range(4):
+            jax.block_until_ready(step(weights, np.ones((2, 8, 33, 33), np.float32)))
+    """
+    capture = record(tmp_path, MODEL + textwrap.dedent(source)).capture
+    found = {
+        row["flops"] // row["count"] for row in opscope.load(capture).stats("shape") if row["matrix_flops"]
+    }
+    places = 2 * 16 * 16
+    assert found == {2 * places * 16 * 8 * 3 * 3, 2 * places * 16 * 24}
+
+
+@pytest.mark.parametrize("made", ["np.asarray", "jax.device_put"])
+def test_padding_is_found_in_a_jitted_functions_batch(tmp_path, made):
+    source = f"""
+        @jax.jit
+        def embed(table, batch):
+            hidden = table[batch["ids"]]
+            for _ in range(4):
+                hidden = jnp.tanh(hidden @ table)
+            return hidden.sum()
+
+        table = jnp.ones((512, 512)) / 512
+        ids = np.arange(16 * 256, dtype=np.int32).reshape(16, 256) % 500 + 1
+        ids[:, 64:] = 0
+        for _ in range(12):
+            float(embed(table, {{"ids": jax.block_until_ready({made}(ids))}}))
+    """
+    verdict = opscope.load(record(tmp_path, MODEL + textwrap.dedent(source)).capture).explain()
+    assert verdict.padding_share == 0.75
+    assert verdict.findings[0]["kind"] == "padding" and "longest" in verdict.findings[0]["advice"]

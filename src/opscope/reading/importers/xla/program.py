@@ -1,5 +1,6 @@
 """A compiled XLA program: each instruction's shapes, scope and sources."""
 
+import contextlib
 import math
 import re
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from opscope.formats.protobuf import Message
 _MODULE, _ENTRY_ID, _COMPUTATION, _COMPUTATION_ID, _INSTRUCTION = 1, 6, 3, 5, 2
 _NAME, _OPCODE, _SHAPE, _METADATA, _ID, _OPERANDS, _CALLED, _OP_NAME = 1, 2, 3, 7, 35, 36, 38, 2
 _ELEMENT_TYPE, _DIMENSIONS, _TUPLE_SHAPES = 2, 3, 4
+_DOT_AXES, _LEFT_CONTRACTED, _CONVOLUTION_AXES, _KERNEL_OUTPUTS = 30, 1, 16, 4
+_WINDOW, _WINDOW_AXES, _BASE_DILATION = 15, 1, 6
 
 _TYPES = dict(
     enumerate(
@@ -62,18 +65,40 @@ class Program:
             _path(one) for one in (*(p for p in parts if p.text(_OPCODE) in _HEAVY), found, *parts[::-1])
         )
         path = next(filter(None, paths), "")
-        operands = (self._by_id.get((computation, n & 0xFFFFFFFF)) for n in found.integers(_OPERANDS))
-        inputs = [shape for operand in operands if operand for shape in _shapes(operand.message(_SHAPE))]
-        outputs = _shapes(found.message(_SHAPE))
+        inputs, outputs = self._inputs(found, computation), _shapes(found.message(_SHAPE))
+        heavy = [one for one in parts or [found] if one.text(_OPCODE) in _HEAVY]
+        kinds = heavy or (parts if len(parts) == 1 else [found])
         detail = {
             "dims": [dims for _, dims in inputs],
             "types": [dtype for dtype, _ in inputs],
-            "op_type": parts[0].text(_OPCODE) if len(parts) == 1 else opcode,
+            "op_type": kinds[0].text(_OPCODE),
+            "flops": sum(map(self._flops, heavy)),
             "output_dims": [dims for _, dims in outputs],
             "output_bytes": sum(math.prod(dims) * _item_size(dtype) for dtype, dims in outputs),
             "sources": list(dict.fromkeys(filter(None, map(_path, parts or [found])))),
         }
         return Instruction(opcode, path, {k: v for k, v in detail.items() if v})
+
+    def _inputs(self, found: Message, computation: int) -> list[tuple[str, list[int]]]:
+        operands = (self._by_id.get((computation, n & 0xFFFFFFFF)) for n in found.integers(_OPERANDS))
+        return [shape for operand in operands if operand for shape in _shapes(operand.message(_SHAPE))]
+
+    def _flops(self, heavy: Message) -> int:
+        """Of a product or a convolution. 0 if its description is not whole."""
+        with contextlib.suppress(LookupError, ValueError, ZeroDivisionError):
+            (_, left), (_, right) = self._inputs(heavy, self._named[heavy.text(_NAME)][1])
+            results = math.prod(_shapes(heavy.message(_SHAPE))[0][1])
+            if heavy.text(_OPCODE) == "dot":
+                return (
+                    2
+                    * results
+                    * math.prod(left[at] for at in heavy.message(_DOT_AXES).integers(_LEFT_CONTRACTED))
+                )
+            taps = math.prod(right) // right[heavy.message(_CONVOLUTION_AXES).integer(_KERNEL_OUTPUTS)]
+            # The gradient of a strided convolution skips the zeros between its input's values.
+            axes = heavy.message(_WINDOW).messages(_WINDOW_AXES)
+            return 2 * results * taps // math.prod(axis.integer(_BASE_DILATION) or 1 for axis in axes)
+        return 0
 
     def _parts(self, fusion: Message) -> list[Message]:
         bodies = (self._computations.get(number, []) for number in fusion.integers(_CALLED))

@@ -5,10 +5,12 @@ import functools
 import types
 import weakref
 from collections.abc import Callable
+from itertools import islice
 from threading import get_ident
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from opscope import _native
 from opscope.formats.capture import Feature
@@ -19,11 +21,13 @@ from opscope.recording.probes.jax import compat
 from opscope.recording.probes.jax.compiles import Compiles
 from opscope.recording.probes.jax.outer_grad import OuterGrad
 from opscope.recording.probes.jax.tracing import Tracing
+from opscope.recording.probes.padding import PaddingProbe
 from opscope.recording.probes.private import Private
 from opscope.recording.writer import events, notes
 
 _EAGER_CALL = 0.02  # of a jitted one, in the events that it is expected to add to a trace
 _PATIENCE_SECONDS = 0.02  # for other threads' calls, when a trace is full
+_MOST_ITEMS = 8
 _OPERATORS = Feature.OPERATORS | Feature.GRAPH_OPERATORS | Feature.LAYERS
 _PMAP_MODULE = "jax._src.pmap"  # which jits the program's function inside one of its own
 _FUSING_PASSES = (
@@ -38,6 +42,17 @@ class _Function(NamedTuple):
 
 
 _EAGER = _Function(0, False)
+
+
+def _batch_of(arguments: list[Any]) -> tuple[Any, ...]:
+    """The arrays among a call's arguments, and those directly in a dict, list or tuple."""
+    found = []
+    for own in arguments:
+        items = own.values() if type(own) is dict else own if type(own) in (list, tuple) else [own]
+        found += [
+            item for item in islice(items, _MOST_ITEMS) if type(item) in (np.ndarray, compat.ARRAY.get())
+        ]
+    return tuple(found)
 
 
 class JitProbe(Probe):
@@ -129,6 +144,8 @@ class JitProbe(Probe):
             tracing.pending.enter(thread)
             if self._on and thread not in tracing.marked:
                 tracing.join(thread)
+            if self._on and function is not _EAGER and (padding := PaddingProbe.latest):
+                padding.offer(lambda: _batch_of([*args, *(kwargs or {}).values()]))
         except Exception as error:
             self.failure = error
             tracing.pending.callers.discard(thread)
