@@ -32,12 +32,17 @@ class Parts(NamedTuple):
 
 
 def host_parts(store: Store) -> Parts:
+    return _parts(store, on_device=False)
+
+
+def _parts(store: Store, on_device: bool) -> Parts:
     found = store.derived(match_collectives)
     start, end = (own + track_offsets(store)[found.track] for own in (found.start, found.end))
-    on_host = np.isin(found.name, names_of_kind(store, SpanKind.COLLECTIVE)) & (found.rank >= 0)
+    is_stream = np.array([False, *(bool(own.device) for own in store.dimensions.tracks)])[found.track]
+    is_kernel = is_stream | ~np.isin(found.name, names_of_kind(store, SpanKind.COLLECTIVE))
     site = -(found.name << 32 | found.detail)
     parts = Parts(found.rank, _waiting_tracks(store)[found.track], site, start, end, found.number, found.peer)
-    return parts.taking(on_host & (found.number >= 0))
+    return parts.taking((is_kernel == on_device) & (found.rank >= 0) & (found.number >= 0))
 
 
 def _waiting_tracks(store: Store) -> Times:
@@ -109,7 +114,8 @@ def find_bubbles(store: Store) -> dict[int, Intervals]:
     """
     if (store.derived(match_collectives).peer == NONE).all():
         return {}
-    parts = store.derived(host_parts)
+    on_devices = _parts(store, on_device=True)
+    parts = on_devices if (on_devices.peer != NONE).any() else store.derived(host_parts)
     is_message = parts.peer != NONE
     links = np.unique(np.column_stack([parts.rank, parts.peer])[is_message], axis=0)
     stages, peers = np.unique(links[:, 0], return_counts=True)
@@ -118,6 +124,7 @@ def find_bubbles(store: Store) -> dict[int, Intervals]:
     arrived = np.zeros(parts.number.max() + 1, np.int64)
     np.maximum.at(arrived, parts.number, parts.start)
     shift = track_offsets(store)[parts.track]
-    start, end = waiting_since(store, parts) - shift, np.minimum(arrived[parts.number], parts.end) - shift
+    since = parts.start if parts is on_devices else waiting_since(store, parts)  # a kernel only waits
+    start, end = since - shift, np.minimum(arrived[parts.number], parts.end) - shift
     rows = {rank: is_message & (parts.rank == rank) for rank in stages.tolist()}
     return {rank: union(start[own], end[own]) for rank, own in rows.items()}

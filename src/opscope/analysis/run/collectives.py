@@ -10,7 +10,9 @@ from itertools import compress
 import numpy as np
 
 from opscope.analysis.run.intervals import Times
-from opscope.analysis.run.messages import match_messages
+from opscope.analysis.run.launches import find_launches
+from opscope.analysis.run.messages import PAIR, match_messages
+from opscope.analysis.run.selection import host_tracks
 from opscope.formats.kinds import SpanKind
 from opscope.formats.notes import GroupThreads
 from opscope.reading.tables.store import Store
@@ -40,7 +42,7 @@ class Collectives:
 def match_collectives(store: Store) -> Collectives:
     """Ranks issue the collectives of a group in the same order, so the n-th of a kind is the same one."""
     found = store.columns(
-        f"""SELECT track, name, detail, start, start + dur AS "end" FROM spans
+        f"""SELECT track, name, detail, start, start + dur AS "end", link FROM spans
             WHERE name IN (SELECT id FROM names
                            WHERE kind IN ({SpanKind.COLLECTIVE:d}, {SpanKind.COLLECTIVE_KERNEL:d}))"""
     )
@@ -49,6 +51,7 @@ def match_collectives(store: Store) -> Collectives:
     found["rank"] = np.array([-1, *(-1 if rank is None else rank for rank in ranks)])[found["track"]]
     launches = [n for n in np.unique(found["name"]) if is_only_a_launch(dimensions.names[n].name)]
     kept = ~np.isin(found["name"], launches)
+    _name_messages(store, found)
     found["series"] = _series(store, found["name"], found["detail"], _groups_by_track(store)[found["track"]])
     order = np.lexsort([found[key] for key in ("end", "start", "rank", "series")])
     order = order[kept[order]]
@@ -77,6 +80,21 @@ def match_collectives(store: Store) -> Collectives:
         number[sends] = number[receives] = count + np.arange(len(sends))
         peer[sends], peer[receives], count = rank[receives], rank[sends], count + len(sends)
     return Collectives(rank, track, name, detail, start, end, number, partner, peer)
+
+
+def _name_messages(store: Store, found: dict[str, Times]) -> None:
+    """One kernel serves sends, receives and all-to-all. That of a message gets the name of its launch."""
+    dimensions = store.dimensions
+    messages = [number for number, own in dimensions.names.items() if PAIR.search(own.name)]
+    if not messages:
+        return
+    process = np.array([0, *(own.process if own.device else 0 for own in dimensions.tracks)])[found["track"]]
+    found["name"] = found["name"].copy()
+    for number in set(process.tolist()) - {0}:
+        rows = np.flatnonzero(process == number)
+        _, launcher = find_launches(store, host_tracks(store, number), found["link"][rows].astype(np.int64))
+        is_message = np.isin(launcher, messages)
+        found["name"][rows[is_message]] = launcher[is_message]
 
 
 def is_only_a_launch(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Which send on one rank's host is which receive on another's."""
+"""Which send on one rank is which receive on another's."""
 
 import re
 from collections import defaultdict
@@ -11,7 +11,9 @@ from opscope.analysis.run.phases import read_detail
 from opscope.formats.kinds import SpanKind
 from opscope.reading.tables.store import Store
 
-_MESSAGE = re.compile(r":(send|recv)$")
+# NCCL's names have the rank itself and then its peer, both within the group: `nccl:recv 1<-0`.
+PAIR = re.compile(r":(send|recv) (\d+)(?:->|<-)(\d+)")
+_MESSAGE = re.compile(r":(send|recv)( |$)")
 
 
 def match_messages(store: Store, spans: Mapping[str, Times]) -> Iterator[tuple[Times, Times]]:
@@ -46,6 +48,8 @@ def _conversations(store: Store, spans: Mapping[str, Times]) -> list[tuple[list[
         facts = read_detail(store, detail)
         # Where the peer was not recorded, it is known only if there is no choice.
         peer = facts.get("peer", min(ranks - {rank}) if len(ranks) == 2 else None)
+        if stated := PAIR.search(store.dimensions.names[name].name):
+            rank, peer = int(stated[2]), int(stated[3])
         ends = (rank, peer) if is_send[name] else (peer, rank)
         found[repr((*ends, facts.get("group"), facts.get("tag")))][not is_send[name]].append(rows[own])
     return [sides for sides in found.values() if all(sides)]

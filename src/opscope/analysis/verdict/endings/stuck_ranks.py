@@ -1,6 +1,5 @@
 """Ranks that wait for each other: which of them hold up the rest."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.analysis.run.collectives import is_only_a_launch, is_point_to_point
+from opscope.analysis.run.messages import PAIR
 from opscope.analysis.run.phases import read_detail
 from opscope.analysis.run.selection import names_of_kind, one_of
 from opscope.analysis.verdict.endings.fates import last_sighting, place_of
@@ -25,7 +25,6 @@ _MISMATCH = (
     "early exit or a shorter dataset on only some."
 )
 _PAIRWISE = "Each send needs its recv. Have one side send first, or use isend and irecv."
-_PAIR = re.compile(r":(send|recv) (\d+)(?:->|<-)(\d+)")
 
 _Count = tuple[int, int, int, int]  # a process, a name, a detail, and how many spans have those
 
@@ -145,10 +144,10 @@ def _unanswered(launches: list[_Launches], steps: int) -> Iterator[tuple[int, tu
 
     The names give ranks within the group. What was sent in a batch has no such name, and cannot be counted.
     """
-    batched = {(own.rank, own.group) for own in launches if not _PAIR.search(own.name)}
+    batched = {(own.rank, own.group) for own in launches if not PAIR.search(own.name)}
     halves: defaultdict[object, Counter[tuple[int, str]]] = defaultdict(Counter)
     for rank, group, name, count in launches:
-        if (found := _PAIR.search(name)) and (rank, group) not in batched:
+        if (found := PAIR.search(name)) and (rank, group) not in batched:
             kind, own, peer = found.groups()
             halves[(group, own, peer) if kind == "send" else (group, peer, own)][rank, kind] += count
     for counts in halves.values():
