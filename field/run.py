@@ -7,6 +7,7 @@ Each library has an environment of its own, which borrows the frameworks and ops
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -116,6 +117,8 @@ def check(name: str, python: Path, side_by_side: bool) -> Outcome:
 def main(words: list[str]) -> int:
     print("| Program | Steps | Light | Mean step | Cost | Verdict | Faults |\n|---|---|---|---|---|---|---|")
     failed = 0
+    # A shell's background job ignores SIGINT, and so would a server that is shut down with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     for library, table in tomllib.loads((HERE / "requirements.toml").read_text()).items():
         for name in table["programs"]:
             if not words or any(word in name for word in words):

@@ -5,7 +5,9 @@
 #include <sys/stat.h>
 
 #include <cstring>
+#include <unordered_set>
 
+#include "python/socket_peer.h"
 #include "python/stacks.h"
 #include "python/wait_log.h"
 #include "python/watch.h"
@@ -16,6 +18,7 @@ namespace {
 using namespace wait_log;
 
 constexpr int64_t kShortestTimeout = 50'000;
+constexpr size_t kMostPipes = 4096;
 
 struct Call {
   PyObject* function;
@@ -150,8 +153,23 @@ PyObject* join(const Call& call) {
   });
 }
 
+// For a connection that `Pipe` was not seen to make, such as a manager's.
+void find_other_end(int64_t channel) {
+  static auto& asked = *new std::unordered_set<int64_t>;
+  static int64_t asked_since = 0;
+  if (asked_since != recorder::open_since() || asked.size() > kMostPipes)
+    asked.clear(), asked_since = recorder::open_since();
+  if (!channel || !asked.insert(channel).second) return;
+  if (const int64_t peer = peer_of_socket(static_cast<uint32_t>(-channel)))
+    write(Wait::kPair, here(clock::now()), 0, channel, -peer);
+}
+
 PyObject* send(const Call& call) {
-  if (has_room(clock::now())) write_here(Wait::kSend, 0, channel_of_pipe(call.self()));
+  if (has_room(clock::now())) {
+    const int64_t channel = channel_of_pipe(call.self());
+    find_other_end(channel);
+    write_here(Wait::kSend, 0, channel);
+  }
   return call.run();
 }
 
@@ -168,7 +186,8 @@ PyObject* poll(const Call& call) {
   return wait(call, [](int64_t, PyObject*) { return false; });
 }
 
-// The two ends of a socket pair have an inode each. This is written even in a gap, since it is said once.
+// The two ends of a socket pair have an inode each, and not every kernel tells which belong together. This is
+// written even in a gap, since it is said once.
 PyObject* make_pipe(const Call& call) {
   PyObject* const ends = call.run();
   if (ends && PyTuple_CheckExact(ends) && PyTuple_GET_SIZE(ends) == 2) {

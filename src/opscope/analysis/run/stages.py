@@ -9,7 +9,7 @@ from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.analysis.run.kernels import Launched, read_launched
 from opscope.analysis.run.padding import read_padding, real_shares
 from opscope.analysis.run.phases import Phases, generating_in_training, read_detail, read_phases, read_tokens
-from opscope.analysis.run.steps import Steps
+from opscope.analysis.run.steps import Steps, is_training
 from opscope.analysis.run.switches import recording_began
 from opscope.formats.kinds import Phase
 from opscope.reading.tables.store import Store
@@ -75,7 +75,7 @@ def _find(store: Store, steps: Steps) -> dict[str, Stage]:
         owner = np.searchsorted(steps.end, found["evaluate"].end)
         inside = (owner < len(steps)) & (found["evaluate"].start >= steps.start[0])
         np.subtract.at(whole.tokens, owner[inside], found["evaluate"].tokens[inside])
-    if np.isin(phases.phase, [Phase.BACKWARD, Phase.OPTIMIZER]).any():
+    if is_training(store, steps, phases):
         made = _generation(store, steps, phases, generating, real) if generating.any() else {}
         apart = sum(own.cover.within(steps.start, steps.end) for own in made.values())
         return found | made | {"train": whole._replace(dur=np.maximum(whole.dur - apart, 0))}

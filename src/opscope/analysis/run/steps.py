@@ -188,7 +188,10 @@ def _find(store: Store, process: int) -> Steps | None:
     elif (phases.phase == Phase.OPTIMIZER).any():
         basis, (rows, number) = "optimizer", _optimizer_steps(phases)
     elif len(rows := _model_calls(store, phases)):
-        basis, (rows, number) = "model", _model_steps(store, process, phases, rows)
+        basis, (rows, number) = (
+            "model",
+            _without_trial_call(phases, *_model_steps(store, process, phases, rows)),
+        )
     elif len(rows := np.flatnonzero(phases.phase == Phase.BACKWARD)):
         basis, number = "backward", phases.number[rows]
     else:
@@ -379,6 +382,12 @@ def _model_calls(store: Store, phases: Phases) -> _Rows:
     return np.flatnonzero(calls & np.isin(phases.name, names))
 
 
+def is_training(store: Store, steps: Steps, phases: Phases) -> bool:
+    """A jitted function has its backward pass inside it, which only its layers show."""
+    has_phases = np.isin(phases.phase, [Phase.BACKWARD, Phase.OPTIMIZER]).any()
+    return bool(has_phases or (steps.name and steps.name.partition("#")[0] in store.derived(_trained_models)))
+
+
 def _trained_models(store: Store) -> set[str]:
     layers = store.rows(
         f"SELECT DISTINCT layer FROM layer_calls WHERE kind = {LayerCall.BACKWARD:d} AND layer != 0"
@@ -407,6 +416,17 @@ def _model_steps(store: Store, process: int, phases: Phases, calls: _Rows) -> tu
         busiest = names[np.bincount(which, phases.end[rows] - phases.start[rows]).argmax()]
         stretches.append(rows[phases.name[rows] == busiest])
     return _numbered_on(phases, stretches)
+
+
+def _without_trial_call(phases: Phases, calls: _Rows, number: Times) -> tuple[_Rows, Times]:
+    """A first call without the backward pass that all others have is start-up, as when it builds the
+    model.
+    """
+    owners = np.searchsorted(phases.start[calls], phases.start[phases.phase == Phase.BACKWARD], "right") - 1
+    is_trial = (
+        len(calls) > 2 and number[0] == 0 and np.array_equal(np.unique(owners), np.arange(1, len(calls)))
+    )
+    return (calls[1:], number[1:] - 1) if is_trial else (calls, number)
 
 
 def _numbered_on(phases: Phases, stretches: list[_Rows]) -> tuple[_Rows, Times]:

@@ -15,7 +15,7 @@ from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.culprits import Activity
 from opscope.analysis.verdict.budget.entry import Cause
-from opscope.analysis.verdict.explanation import BudgetRow, Explanation, Latency
+from opscope.analysis.verdict.explanation import BudgetRow, Explanation, Latency, Verdict
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.views.requests import by_request
 from opscope.formats.kinds import SampleState
@@ -109,12 +109,11 @@ def explain_server(store: Store, of_steps: Explanation) -> Explanation:
             f"{format_share(of_steps.padding_share or 0)} of the model's slots."
         )
     found = sorted([*found, *others], key=lambda own: -(own.share if own.gain is None else own.gain))
+    verdict, headline = _conclude(found, whole, scope)
     return replace(
         of_steps,
-        verdict="problems" if found else "healthy",
-        headline=f"{counted(len(found), 'problem')} in {scope}."
-        if found
-        else f"Healthy: no fix would save a fifth in {scope}.",
+        verdict=verdict,
+        headline=headline,
         findings=found,
         warnings=warnings,
         budget=_budget(whole),
@@ -125,6 +124,19 @@ def explain_server(store: Store, of_steps: Explanation) -> Explanation:
             len(followed), mean_us, typical_us, slowest_us, _budget(typical), _budget(slowest), rate, capacity
         ),
     )
+
+
+def _conclude(found: list[Finding], whole: list[_Row], scope: str) -> tuple[Verdict, str]:
+    if found:
+        return "problems", f"{counted(len(found), 'problem')} in {scope}."
+    if (
+        unknown := sum(row.share for row in whole if row.cause == Cause.UNEXPLAINED)
+    ) >= thresholds.LEAST_GAIN:
+        return (
+            "not enough data",
+            f"Not enough data: {format_share(unknown)} of {scope}, is a wait for something unknown.",
+        )
+    return "healthy", f"Healthy: no fix would save a fifth in {scope}."
 
 
 def _time_at_work(store: Store, track: np.ndarray, start: np.ndarray, end: np.ndarray) -> float:
@@ -147,7 +159,8 @@ def _rows(store: Store, spent: list[Spent]) -> list[_Row]:
         users = [frame for frame in users if not _runs_the_loop(store, outside, frame)]
         cause, reason = Cause.ARITHMETIC if is_model else Cause.HOST, ""
         if own.share == Share.WAIT:
-            cause = Cause.BLOCKED
+            # A library's wait that no edge leads on from, with none of the program's code around it.
+            cause = Cause.BLOCKED if users else Cause.UNEXPLAINED
         elif own.share == Share.QUEUE:
             cause, reason = Cause.QUEUE, "loop" if own.is_on_own_thread else "work"
             is_window = own.doing == Doing.GATHERING or own.is_suspended

@@ -87,7 +87,11 @@ class Budget:
     @property
     def is_many_tiny_calls(self) -> bool:
         run = self.run
-        return not run.trains and len(run.start) >= MANY_CALLS and run.steps.median_dur <= TINY_CALL_NS
+        return (
+            not run.learns_between_calls
+            and len(run.start) >= MANY_CALLS
+            and run.steps.median_dur <= TINY_CALL_NS
+        )
 
     def relabel(self, source: Cause, time: float, cause: Cause, seen: list[Activity]) -> None:
         """Moves some time, evenly from all that one cause has."""

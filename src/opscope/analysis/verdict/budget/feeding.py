@@ -82,7 +82,9 @@ class Feeding:
         if function not in self._feeders:
             self._feeders[function] = self._trace_back(function, self.call_lines[function])
         # Choosing the next token feeds the model too, but is no input: it is made from the last result.
-        return line in self._feeders[function] and (self._run.trains or not self.needs_the_result(activity))
+        return line in self._feeders[function] and (
+            self._run.learns_between_calls or not self.needs_the_result(activity)
+        )
 
     def needs_the_result(self, activity: Activity) -> bool:
         """Whether its line uses what the model's call gave, so that it cannot be done ahead of time."""
@@ -105,7 +107,8 @@ class Feeding:
         forward = self._run.during(Phase.FORWARD)
         if activity.end is None or not forward:
             return False
-        if not self._run.trains:  # with nothing between two calls, only a wait is plainly for an argument
+        # With nothing between two calls, only a wait is plainly for an argument.
+        if not self._run.learns_between_calls:
             return activity.state == SampleState.WAITING
         following = np.searchsorted(forward.start, activity.end).clip(max=len(forward) - 1)
         learning = self._run.during(Phase.BACKWARD) | self._run.during(Phase.OPTIMIZER)

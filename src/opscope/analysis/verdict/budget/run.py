@@ -11,7 +11,7 @@ from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.analysis.run.phases import Phases, read_phases
 from opscope.analysis.run.selection import host_tracks, names_of_kind, one_of
 from opscope.analysis.run.step_parts import split_steps
-from opscope.analysis.run.steps import Steps
+from opscope.analysis.run.steps import Steps, is_training
 from opscope.analysis.verdict.budget.samples import Samples
 from opscope.formats.kinds import Phase, SpanKind
 from opscope.formats.notes import Recompile
@@ -130,7 +130,12 @@ class Run:
 
     @cached_property
     def trains(self) -> bool:
-        return bool(np.isin(self.phases.phase, [Phase.BACKWARD, Phase.OPTIMIZER]).any())
+        return is_training(self.store, self.steps, self.phases)
+
+    @cached_property
+    def learns_between_calls(self) -> bool:
+        """As against within the model's call, as a jitted step does, or not at all."""
+        return bool(self.during(Phase.BACKWARD) or self.during(Phase.OPTIMIZER, self.threads))
 
     @cached_property
     def device(self) -> DeviceWork | None:

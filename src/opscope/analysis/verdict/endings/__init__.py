@@ -54,6 +54,7 @@ def _find(store: Store) -> Endings:
     )
     if has_finished:
         fatal = [own for own in fatal if _cut_the_work_short(own, fates)]
+        failures = [own for own in failures if not _went_with_the_job(own, fates)]
     current = [own for own in fates if own.is_running or not family.survived(Failure(own))]
     stuck = None if has_finished else hang.find(store, current)
 
@@ -98,10 +99,15 @@ def _cut_the_work_short(failure: Failure, fates: list[Fate]) -> bool:
         return True
     if any(has_stepped_since(own, failure.moment) for own in fates):
         return False
-    # A child that went with no status was most likely ended by its parent.
-    is_known = failure.error or failure.fate.exit
     is_helper = not (failure.fate.is_worker or is_root(failure.fate.process))
-    return bool(is_known) and not (is_helper and any(own.steps for own in fates))
+    return not _went_with_the_job(failure, fates) and not (is_helper and any(own.steps for own in fates))
+
+
+def _went_with_the_job(failure: Failure, fates: list[Fate]) -> bool:
+    """A child that went with no status once the work was done was most likely ended by its parent."""
+    return not (
+        failure.error or failure.fate.exit or any(has_stepped_since(own, failure.moment) for own in fates)
+    )
 
 
 def _closing_words(cause: str, status: int | None, has_finished: bool) -> str:

@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
+from opscope.analysis.run.intervals import union
 from opscope.analysis.run.selection import names_of_kind, one_of
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits, gains
 from opscope.analysis.verdict.budget.causes import COMPILED_DISPATCH, Budget
 from opscope.analysis.verdict.budget.entry import Cause, Entry, time_of
+from opscope.analysis.verdict.budget.operators import GLUE_NS
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings.calls import main_call, package_of
 from opscope.analysis.verdict.findings.frameworks import framework_of
@@ -169,7 +171,8 @@ def _outside_jit(budget: Budget) -> tuple[Finding, list[Entry]] | None:
     seen = [own for own in outside if is_eager(own.frames) and own.state != SampleState.WAITING]
     stacks = {own.frames for own in seen}
     share = min(culprits.total(seen) / max(run.moments.total, 1), 1)
-    if not share:
+    # A library that only takes its model apart for a jitted call is in JAX's code too.
+    if not share or 2 * _near_eager_operators(budget) < share:
         return None
     call = main_call(run, seen)
     where = culprits.place(store, seen)._replace(rank=run.process.rank)
@@ -190,3 +193,14 @@ def _outside_jit(budget: Budget) -> tuple[Finding, list[Entry]] | None:
         for own in budget.entries
         if own.cause == Cause.DISPATCH or (own.seen and own.seen.frames in stacks)
     ]
+
+
+def _near_eager_operators(budget: Budget) -> float:
+    """The share of the examined steps that is in or just before an operator of no jitted function. 1 if no
+    operator was recorded.
+    """
+    run, steps = budget.run, budget.examined & budget.run.moments
+    if not (steps and names_of_kind(run.store, SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR)):
+        return 1
+    eager = run.spans(run.threads, one_of("name", names_of_kind(run.store, SpanKind.OPERATOR)))
+    return budget.weighted(union(eager.start - GLUE_NS, eager.end) & steps) / max(budget.weighted(steps), 1)

@@ -9,6 +9,7 @@ from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause, time_of
+from opscope.analysis.verdict.budget.operators import LOOP_CALLS
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings.advice.words import Words
 from opscope.formats.kinds import Phase
@@ -42,10 +43,28 @@ def dispatch(words: Words) -> Finding:
     else:
         advice = _COMPILE.get(words.framework, _LARGER_BATCH)
         advice = _LARGER_BATCH if words.run.during(Phase.COMPILE) or is_mostly_dispatch(budget) else advice
+    if updating := _in_the_optimizer(budget):
+        evidence += f" The optimizer's update has {updating:,} of them."
+        advice += " Pass fused=True to the optimizer, if it takes that, as Adam, AdamW and SGD do."
     per_step = count if words.run.steps.count else None
     return words.finding(
         "dispatch-bound", "Calling tiny operators", evidence, advice, operators_per_step=per_step
     )
+
+
+def _in_the_optimizer(budget: Budget) -> int:
+    """The operators of a step's update, if they are worth a fix.
+
+    Compiling the model leaves them as they are.
+    """
+    run = budget.run
+    update = run.during(Phase.OPTIMIZER) - run.during(Phase.FORWARD)
+    count = sum(
+        float(own.weight[own.is_eager & update.contains(own.start)].sum()) for own in budget.operators
+    )
+    count /= budget.stood_for
+    is_slow = (update & run.moments).total >= thresholds.LEAST_OF_SEVERAL * run.moments.total
+    return round(count) if is_slow and count >= LOOP_CALLS else 0
 
 
 def _calls_without_operators(words: Words) -> Finding:

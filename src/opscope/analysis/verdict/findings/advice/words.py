@@ -6,7 +6,7 @@ from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause, time_of
 from opscope.analysis.verdict.budget.places import Part
 from opscope.analysis.verdict.finding import Finding
-from opscope.analysis.verdict.findings.calls import main_call
+from opscope.analysis.verdict.findings.calls import main_call, package_of
 from opscope.analysis.verdict.findings.frameworks import framework_of
 from opscope.formats.kinds import SampleState
 from opscope.units import format_share, format_time
@@ -67,7 +67,8 @@ class Words:
         """What the code does, with the library's function that has most of its time."""
         if not self.seen:
             return "No stacks were sampled, so the slow function is unknown."
-        library = self.library()
+        # The call into a library lies around a place that is itself a library's.
+        library = None if package_of(self.part.where.file or "") else self.library()
         inside = f", in {library}" if library and library != self.name else ""
         caller = f" It is called from {self.part.caller}." if self.part.caller else ""
         return f"{self.name} is mostly {_DOINGS[self.state]}{inside}.{caller}"
