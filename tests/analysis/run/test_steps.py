@@ -175,3 +175,14 @@ def test_a_selection_holds_one_ranks_steady_steps_with_its_workers():
 def test_without_steps_it_says_how_to_get_them():
     result = by_step(store_of(Recording()))
     assert result.rows == [] and "opscope.step()" in result.warnings[0]
+
+
+@pytest.mark.parametrize(("without_backward", "count"), [({0}, 5), ({0, 3}, 6), (set(), 6)])
+def test_a_first_call_that_only_builds_the_model_is_no_step(without_backward, count):
+    run = Recording()
+    for number in range(6):
+        run.phase(Phase.FORWARD, number * 100, number * 100 + 30, "Net", number)
+        if number not in without_backward:
+            run.phase(Phase.BACKWARD, number * 100 + 40, number * 100 + 90)
+    (steps,) = find_steps(store_of(run))
+    assert steps.number.tolist() == list(range(count))

@@ -10,6 +10,7 @@ LEAST_OF_SLOWEST = 0.33  # of the slowest requests' time, spent in one line
 STRAGGLER_LEAD = 5  # times as much waiting caused as suffered
 THREADS_PER_CPU = 1.5
 STEPLESS_OPERATORS = 8000  # in a run without steps, before its dispatch is judged
+HANDOVER_NS = 1_000_000  # what a loader's worker takes to pass one tensor on, through shared memory
 
 # dominant-layer
 LAYER_STEP_SHARE = 0.3

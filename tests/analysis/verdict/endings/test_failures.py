@@ -271,3 +271,18 @@ def test_a_run_that_ended_badly_fails_the_gate_in_every_output(tmp_path):
     assert "ran out of memory" in page and '"tone":"bad"' in page
     assert opscope.diff(tmp_path / "bad", tmp_path / "good", 1000).gate["outcome"] == "cannot judge"
     assert cli_json("diff", tmp_path / "good", tmp_path / "bad")["b"]["ending"]["kind"] == "out-of-memory"
+
+
+def test_a_worker_that_is_killed_once_its_work_is_done_has_not_failed(tmp_path):
+    source = """
+        import subprocess
+        work = "import opscope, time; [opscope.step() for _ in range(9)]; print(flush=True); time.sleep(60)"
+        command = ["sh", "-c", '"$0" -c "$1" & echo $!; wait', sys.executable, work]
+        shell = subprocess.Popen(command, stdout=subprocess.PIPE)
+        pid = int(shell.stdout.readline())
+        shell.stdout.readline()
+        subprocess.run(["kill", "-9", str(pid)])
+        shell.wait()
+    """
+    verdict = verdict_on(tmp_path, source)
+    assert not endings(verdict) and "failure" not in verdict.headline

@@ -231,3 +231,19 @@ def test_work_outside_jit_gets_advice_for_jax(tmp_path):
     (finding,) = opscope.load(done.capture).explain().findings
     assert (finding["kind"], finding["where"]["function"]) == ("not-compiled", "update")
     assert "jax.jit" in finding["advice"] and "torch" not in finding["advice"]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimizer_that_updates_each_tensor_by_itself_is_part_of_the_advice(tmp_path, fused):
+    pytest.importorskip("torch")
+    source = f"""
+        import torch
+        torch.set_num_threads(1)
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(100)))
+        optimizer = torch.optim.AdamW(model.parameters(), fused={fused})
+        for _ in range(30):
+            model(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+    """
+    finding = opscope.load(record(tmp_path, source).capture).explain().findings[0]
+    assert finding["kind"] == "dispatch-bound" and ("fused=True" in finding["advice"]) != fused

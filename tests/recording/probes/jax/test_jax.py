@@ -400,3 +400,24 @@ def test_padding_is_found_in_a_jitted_functions_batch(tmp_path, made):
     verdict = opscope.load(record(tmp_path, MODEL + textwrap.dedent(source)).capture).explain()
     assert verdict.padding_share == 0.75
     assert verdict.findings[0]["kind"] == "padding" and "longest" in verdict.findings[0]["advice"]
+
+
+def test_a_librarys_work_around_a_jitted_step_is_no_eager_operation(tmp_path):
+    source = """
+        from flax import nnx
+        import optax
+
+        model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in range(20)))
+        optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
+
+        @nnx.jit
+        def learn(model, optimizer, x):
+            optimizer.update(model, nnx.grad(lambda model: model(x).sum())(model))
+
+        for _ in range(150):
+            learn(model, optimizer, x[:4, :8])
+    """
+    trace = opscope.load(record(tmp_path, MODEL + textwrap.dedent(source)).capture)
+    finding = trace.explain().findings[0]
+    assert finding["kind"] == "host-work" and "of flax" in finding["evidence"]
+    assert {row["stage"] for row in trace.stats("stage")} == {"start-up", "train"}

@@ -48,6 +48,12 @@ PROGRAMS = {
         background(forever(lambda: ready.put(nearly_as_slow(raw.get()))))
         loop(ready.get)
     """,
+    "a manager's queue": """
+        manager = fork.Manager()
+        ready = manager.Queue(1)
+        fork.Process(target=forever(lambda: ready.put(slow())), daemon=True).start()
+        loop(lambda: nearly_as_slow(ready.get()))
+    """,
     "a full queue": """
         results = queue.Queue(1)
         background(forever(lambda: slow(results.get())))

@@ -18,6 +18,8 @@ from opscope.units import counted
 
 _MOST = 20
 _REDUCES = re.compile(r"all_?reduce|reduce_?scatter", re.I)
+# The ranges that DDP puts around its buckets' copies, and the call that starts a collective.
+_FOR_A_REDUCTION = re.compile(r"reducer::|c10d::allreduce")
 _GATHERS = re.compile(r"all_?gather", re.I)
 
 
@@ -26,6 +28,7 @@ class Repeated(NamedTuple):
     evidence: str
     advice: str
     figures: dict[str, int]
+    beside: float = 0  # the share of the steps that goes with them: copies to and from their buffers
 
 
 def repeated_collectives(budget: Budget) -> Repeated | None:
@@ -76,6 +79,7 @@ def repeated_collectives(budget: Budget) -> Repeated | None:
             f"Gradients are reduced {count} times for each update of the weights, and once is enough.",
             advice,
             {"reductions_per_step": count},
+            _copying_for_reductions(budget) * (1 - 1 / count),
         )
     if is_sharded and (part := part_of(gathering) * again / len(gathered)) >= thresholds.LEAST_GAIN:
         each = round(again / max(len(in_step[in_step > 0]) or len(run.start), 1))
@@ -86,6 +90,16 @@ def repeated_collectives(budget: Budget) -> Repeated | None:
             {"second_gathers_per_step": each},
         )
     return None
+
+
+def _copying_for_reductions(budget: Budget) -> float:
+    """On a device, that is little beside the transfer."""
+    run, steps = budget.run, budget.examined & budget.run.moments
+    names = [
+        number for number, own in run.store.dimensions.names.items() if _FOR_A_REDUCTION.search(own.name)
+    ]
+    copying = (run.spans(run.threads, one_of("name", names)) & steps) - budget.communicating
+    return 0 if run.device else budget.weighted(copying) / max(budget.weighted(steps), 1)
 
 
 def exposed_collectives(budget: Budget) -> tuple[dict[str, float], dict[str, float]]:

@@ -100,6 +100,7 @@ def _judge(run: Run, runs: Sequence[Run]) -> Finding | None:
         Where(),
         {"threads": threads, "cpus": cpus},
         share,
+        is_at_most=True,  # the program's other threads do its work while one stands in line
     )
 
 

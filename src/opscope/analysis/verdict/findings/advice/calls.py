@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -47,9 +48,11 @@ def dispatch(words: Words) -> Finding:
         evidence += f" The optimizer's update has {updating:,} of them."
         advice += " Pass fused=True to the optimizer, if it takes that, as Adam, AdamW and SGD do."
     per_step = count if words.run.steps.count else None
-    return words.finding(
+    finding = words.finding(
         "dispatch-bound", "Calling tiny operators", evidence, advice, operators_per_step=per_step
     )
+    # What compiling leaves of dispatch is an estimate, and no upper bound.
+    return replace(finding, is_at_most=finding.is_at_most and not advice.startswith(tuple(_COMPILE.values())))
 
 
 def _in_the_optimizer(budget: Budget) -> int:

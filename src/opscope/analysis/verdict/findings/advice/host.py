@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from opscope.analysis.run.phases import read_detail
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits
@@ -55,6 +56,9 @@ def slow_input(words: Words) -> Finding:
     elif words.state == SampleState.WAITING:
         more = "Raise the DataLoader's num_workers" if has_loader else "Fetch several ahead in threads"
         advice = f"{more}, so that the waits of {words.name} overlap."
+    elif not in_workers and not _cheaper(words) and _is_quicker_than_a_handover(words):
+        evidence += " Workers would not help: handing a batch over takes longer than making it."
+        advice = _NO_FIX
     else:
         more = "raise the DataLoader's num_workers" if has_loader else "make batches ahead of time in workers"
         advice = _cheaper(words) or f"If CPUs are free, {more}."
@@ -140,6 +144,15 @@ def _cheaper(words: Words) -> str | None:
 def _is_in_libraries(words: Words) -> bool:
     inside = [own for own in words.seen if entry_into_a_library(words.store, own)]
     return 2 * culprits.total(inside) > culprits.total(words.seen)
+
+
+def _is_quicker_than_a_handover(words: Words) -> bool:
+    """Of a batch with the inputs of the model's last call, and its labels."""
+    run = words.run
+    calls = run.phases.detail[(run.phases.phase == Phase.FORWARD) & run.moments.contains(run.phases.start)]
+    inputs = read_detail(run.store, int(calls[-1])).get("dims", []) if len(calls) else []
+    batches = len(run.during(Phase.DATA) & run.moments) or len(run.start)
+    return time_of(words.part.entries) / batches < thresholds.HANDOVER_NS * (len(inputs) + 1)
 
 
 def _needs_the_result(words: Words) -> bool:

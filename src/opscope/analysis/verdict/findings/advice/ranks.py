@@ -64,9 +64,10 @@ def communication(words: Words) -> Finding:
     if repeated := repeated_collectives(words.budget):
         evidence, advice = f"{evidence} {repeated.evidence}", repeated.advice
         figures |= repeated.figures
-        words.gain = max(words.gain * repeated.part, min(words.gain, thresholds.LEAST_MENTIONED))
+        saved = min(words.gain * repeated.part + repeated.beside, words.gain)
+        words.gain = max(saved, min(words.gain, thresholds.LEAST_MENTIONED))
     finding = words.finding(
         "exposed-communication", "Communication that no compute hides", evidence, advice, **figures
     )
-    # The copies into and out of a collective's buffers go with it, so that the gain is no upper bound.
+    # The CPU that a collective's threads take comes back too, so the gain is no upper bound.
     return replace(finding, is_at_most=False) if repeated else finding
