@@ -192,17 +192,17 @@ def graph_breaks() -> Iterator[None]:
             yield
 
 
-class Scaled(nn.Module):
+class Scaled(nn.Linear):
     def forward(self, x: torch.Tensor, scale: str | torch.Tensor) -> torch.Tensor:
-        for _ in range(60):
-            x = (x * (float(scale) if isinstance(scale, str) else scale)).tanh() + 1
+        for _ in range(20):
+            x = (super().forward(x) * (float(scale) if isinstance(scale, str) else scale)).tanh() + x
         return x
 
 
 def not_compiled() -> Iterator[None]:
     """A tensor in place of a text that changes in each call, so that the recompile limit is not reached."""
     torch.compiler.reset()
-    model, inputs = torch.compile(Scaled()), torch.randn(4, 16)
+    model, inputs = torch.compile(Scaled(16, 16)), torch.randn(4, 16)
     with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=1):
         for _ in range(STEPS):
             for call in range(10):

@@ -82,7 +82,6 @@ def _in_torch(budget: Budget) -> tuple[Finding, list[Entry]] | None:
             Where(given_up.function, given_up.file, given_up.line, rank=run.process.rank),
             {"compiled_share": compiled},
             gain,
-            is_at_most=True,
         )
         return finding, explained
     costs = _costs(budget, inside, list(breaks.values()))
