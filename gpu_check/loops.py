@@ -1,11 +1,8 @@
 """Training loops with one problem each, or none. Each prints its own time for a step.
 
 Usage: loops.py CASE SECONDS [fixed]
-
-Several may start together, to import side by side. They take turns on the GPU through the file `../turn`.
 """
 
-import fcntl
 import itertools
 import json
 import sys
@@ -168,17 +165,15 @@ def kept_outputs(fixed):
 
 def main(case, seconds, fixed=""):
     step = globals()[case](bool(fixed))
-    with open("../turn", "w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        for _ in range(WARM_UP_STEPS):
-            step()
-        torch.cuda.synchronize()
-        began, steps = time.perf_counter(), 0
-        while time.perf_counter() - began < float(seconds):
-            step()
-            steps += 1
-        torch.cuda.synchronize()
-        print(json.dumps({"steps": steps, "step_us": (time.perf_counter() - began) / steps * 1e6}))
+    for _ in range(WARM_UP_STEPS):
+        step()
+    torch.cuda.synchronize()
+    began, steps = time.perf_counter(), 0
+    while time.perf_counter() - began < float(seconds):
+        step()
+        steps += 1
+    torch.cuda.synchronize()
+    print(json.dumps({"steps": steps, "step_us": (time.perf_counter() - began) / steps * 1e6}))
 
 
 if __name__ == "__main__":

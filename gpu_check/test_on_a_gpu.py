@@ -1,36 +1,19 @@
-"""All that needs a real GPU. It needs no network, and keeps its captures in build/gpu-check."""
+"""The recorder on a real GPU, against what PyTorch itself counts."""
 
 import json
-import re
 import shutil
 import statistics
 import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, TORCHRUN, cli, cli_json, python
+from support import TORCHRUN, cli, cli_json, python
 
 import opscope
 from opscope.analysis.run.launches import as_launched
-from opscope.doctor.driver import count_devices
 from opscope.formats.kinds import SpanKind
 
 PROGRAMS = Path(__file__).with_name("programs.py")
-KEPT = ROOT / "build/gpu-check"
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _needs_a_gpu():
-    if not count_devices():
-        pytest.exit("this machine has no NVIDIA GPU", returncode=1)
-
-
-@pytest.fixture
-def folder(request):
-    path = KEPT / re.sub(r"\W+", "-", request.node.name).strip("-")
-    shutil.rmtree(path, ignore_errors=True)
-    path.mkdir(parents=True)
-    return path
 
 
 def plain(folder, *arguments):

@@ -124,6 +124,7 @@ def verdict_on(tmp_path_factory):
         record(case.startswith("light/"))
         return opscope.load(folder / case).explain(what_if)
 
+    verdict.folder = folder
     return verdict
 
 
@@ -186,6 +187,8 @@ def test_a_quicker_worker_helps_until_the_model_is_the_limit(verdict_on):
     assert twice["gain"] == pytest.approx(0.48, abs=0.07) and twice["gain"] < at_once["gain"] < 1
     # Left are the model and the passing of batches, which depend on the machine and on no worker.
     assert verdict_on("waiting_in_workers", download=100).what_if == pytest.approx(at_once, rel=0.1)
+    (steps,) = opscope.load(verdict_on.folder / "waiting_in_workers").stats("step")["summary"]
+    assert at_once["gain"] > 0.8 * steps["data_us"] / steps["mean_us"]
 
 
 def check_workload(name, key, verdict):

@@ -137,10 +137,7 @@ def _sliced_gradients(budget: Budget) -> None:
     adds &= np.roll(fills, 1)
     if not adds.any() or (count := round(operators.weight[adds].sum() / budget.stood_for)) < _SPARSE:
         return
-    times = operators.arithmetic * operators.weight
-    share = float(times[adds | np.roll(adds, -1)].sum()) / max(float(times.sum()), 1)
-    time = share * time_of(budget.entries, Cause.ARITHMETIC)
-    budget.relabel(Cause.ARITHMETIC, time, Cause.SLICED_GRADIENTS, model_call(budget))
+    _relabel_operators(budget, adds | np.roll(adds, -1), Cause.SLICED_GRADIENTS)
     budget.proofs[Cause.SLICED_GRADIENTS] = (
         f"For each of {count:,} slices a step, backward fills and adds a gradient of the whole tensor."
     )

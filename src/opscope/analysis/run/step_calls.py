@@ -1,0 +1,161 @@
+"""Which of a process' marks, optimizer steps, model calls or backward passes end its steps."""
+
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opscope.analysis.run.intervals import Times
+from opscope.analysis.run.phases import Phases
+from opscope.analysis.run.selection import host_tracks, one_of
+from opscope.formats.kinds import LayerCall, Phase
+from opscope.reading.tables.store import Store
+
+# An optimizer or model that runs this many times less often than another does not set the pace of the loop.
+RARE_RATIO = 10
+
+Basis = Literal["marks", "optimizer", "model", "backward"]
+_Rows = NDArray[np.intp]
+
+
+def find_step_calls(store: Store, process: int, phases: Phases) -> tuple[Basis, _Rows, Times] | None:
+    """Their rows in `phases`, and the number of each step."""
+    basis: Basis
+    if len(rows := _marked(phases)):
+        basis, number = "marks", phases.number[rows]
+    elif (phases.phase == Phase.OPTIMIZER).any():
+        basis, (rows, number) = "optimizer", _optimizer_steps(phases)
+    elif len(rows := _model_calls(store, phases)):
+        basis, (rows, number) = (
+            "model",
+            _without_trial_call(phases, *_model_steps(store, process, phases, rows)),
+        )
+    elif len(rows := np.flatnonzero(phases.phase == Phase.BACKWARD)):
+        basis, number = "backward", phases.number[rows]
+    else:
+        return None
+    return basis, rows, number
+
+
+def _marked(phases: Phases) -> _Rows:
+    return np.flatnonzero(phases.phase == Phase.STEP)
+
+
+def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
+    """Optimizers that are used in the same stretch of time share steps; later ones carry the count on."""
+    rows = np.flatnonzero(phases.phase == Phase.OPTIMIZER)
+    rows = rows[np.argsort(phases.name[rows], kind="stable")]
+    optimizers = np.split(rows, np.flatnonzero(np.diff(phases.name[rows])) + 1)
+    stretches: list[list[_Rows]] = []
+    busy_until = 0
+    for calls in sorted(optimizers, key=lambda calls: int(calls[0])):
+        if not stretches or phases.start[calls[0]] >= busy_until:
+            stretches.append([])
+        stretches[-1].append(calls)
+        busy_until = max(busy_until, int(phases.end[calls].max()))
+    batches = phases.start[phases.phase == Phase.DATA]
+    chosen = [_pace_setter(phases, stretch, batches) for stretch in stretches]
+    return _numbered_on(phases, [calls[np.argsort(phases.end[calls], kind="stable")] for calls in chosen])
+
+
+def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Rows:
+    """The optimizer that steps once an iteration, and last in it."""
+    most = max(map(len, optimizers))
+    counts = [len(calls) for calls in optimizers if len(calls) * RARE_RATIO > most]
+    first = min(phases.start[calls[0]] for calls in optimizers)
+    last = max(phases.end[calls[-1]] for calls in optimizers)
+    fetched = int(np.searchsorted(batches, last) - np.searchsorted(batches, first))
+    iterations = min(counts, key=lambda count: abs(count - fetched - 1)) if fetched else min(counts)
+    # A run that stops in the middle of an iteration leaves some optimizers one step ahead.
+    paced = [calls for calls in optimizers if abs(len(calls) - iterations) <= 1]
+    return max(paced, key=lambda calls: int(phases.end[calls[0]]))
+
+
+def _model_calls(store: Store, phases: Phases) -> _Rows:
+    """The calls of the class of model that took the most time, leaving out losses and modules that prepare
+    data. One that is trained comes before those that are not, such as a teacher or an optimizer's helper.
+    """
+    no_models = [number for number, name in store.dimensions.names.items() if name.category == "module"]
+    calls = (phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models)
+    for track in np.unique(phases.track[phases.phase == Phase.DATA]):
+        here = phases.track == track
+        calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))
+    if not calls.any():
+        return np.flatnonzero(calls)
+    # Without compiling, or a jitted initialiser that is called once could outweigh the loop.
+    start, end = phases.start[calls], phases.end[calls]
+    running = end - start - phases.cover(phases.phase == Phase.COMPILE).within(start, end)
+    time_by_name = np.bincount(phases.name[calls], running + 1)
+    classes = {
+        n: store.dimensions.names[int(n)].name.partition("#")[0] for n in np.flatnonzero(time_by_name) if n
+    }
+    time_by_class, calls_by_class = Counter[str | None](), Counter[str | None]()
+    for number, count in zip(*np.unique(phases.name[calls], return_counts=True), strict=True):
+        time_by_class[classes.get(number)] += time_by_name[number]
+        calls_by_class[classes.get(number)] += count
+    ranked = [own for own, _ in time_by_class.most_common()]
+    trained = store.derived(trained_models) if ranked[1:] else set()
+    rare = calls_by_class[ranked[0]] / RARE_RATIO
+    busiest = next((own for own in ranked if own in trained and calls_by_class[own] > rare), ranked[0])
+    names = [number for number in np.flatnonzero(time_by_name) if classes.get(number) == busiest]
+    return np.flatnonzero(calls & np.isin(phases.name, names))
+
+
+def trained_models(store: Store) -> set[str]:
+    layers = store.rows(
+        f"SELECT DISTINCT layer FROM layer_calls WHERE kind = {LayerCall.BACKWARD:d} AND layer != 0"
+    )
+    return {store.dimensions.layers[layer].model.partition("#")[0] for (layer,) in layers}
+
+
+def _model_steps(store: Store, process: int, phases: Phases, calls: _Rows) -> tuple[_Rows, Times]:
+    """Models of one class that are in use together share steps. One that replaces another carries them on."""
+    name = phases.name[calls]
+    if (name == name[0]).all():
+        return calls, phases.number[calls]
+    # A name passes to a new model once its holder has gone, so each naming begins another instance.
+    named = store.columns(
+        f"SELECT name, start FROM marks WHERE {one_of('track', host_tracks(store, process))} ORDER BY start"
+    )
+    last_call = np.arange(len(calls))
+    for number in np.unique(name):
+        own = np.flatnonzero(name == number)
+        instance = np.searchsorted(named["start"][named["name"] == number], phases.start[calls[own]], "right")
+        last_call[own] = own[np.searchsorted(instance, instance, "right") - 1]
+    handovers = np.flatnonzero(np.maximum.accumulate(last_call) == np.arange(len(calls)))[:-1] + 1
+    stretches = []
+    for rows in np.split(calls, handovers):
+        names, which = np.unique(phases.name[rows], return_inverse=True)
+        busiest = names[np.bincount(which, phases.end[rows] - phases.start[rows]).argmax()]
+        stretches.append(rows[phases.name[rows] == busiest])
+    return _numbered_on(phases, stretches)
+
+
+def _without_trial_call(phases: Phases, calls: _Rows, number: Times) -> tuple[_Rows, Times]:
+    """A first call without the backward pass that all others have is start-up, as when it builds the
+    model.
+    """
+    owners = np.searchsorted(phases.start[calls], phases.start[phases.phase == Phase.BACKWARD], "right") - 1
+    is_trial = (
+        len(calls) > 2 and number[0] == 0 and np.array_equal(np.unique(owners), np.arange(1, len(calls)))
+    )
+    return (calls[1:], number[1:] - 1) if is_trial else (calls, number)
+
+
+def _numbered_on(phases: Phases, stretches: list[_Rows]) -> tuple[_Rows, Times]:
+    """The calls of all stretches, each of which is numbered on from the one before."""
+    numbers, following = [], 0
+    for calls in stretches:
+        numbers.append(phases.number[calls] + max(0, following - int(phases.number[calls[0]])))
+        following = int(numbers[-1][-1]) + 1
+    return np.concatenate(stretches), np.concatenate(numbers)
+
+
+def end_after_backward(phases: Phases, start: Times, end: Times) -> Times:
+    """A loop that updates its weights by hand has no optimizer, and its step ends with backward."""
+    backward = phases.phase == Phase.BACKWARD
+    step = np.searchsorted(start, phases.start[backward], "right") - 1
+    end = end.copy()
+    np.maximum.at(end, step[step >= 0], phases.end[backward][step >= 0])
+    return np.maximum.accumulate(end)
