@@ -9,6 +9,8 @@ from support import cli
 import opscope
 from opscope.formats.kinds import Phase
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torch", "2.10", "a device cannot be written in Python")
 
 PROGRAM = Path(__file__).with_name("autograd_device.py")

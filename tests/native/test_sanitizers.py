@@ -4,7 +4,10 @@ import subprocess
 import pytest
 from support import ROOT
 
-pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake on PATH")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(not shutil.which("cmake"), reason="there is no cmake on PATH"),
+]
 
 
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])

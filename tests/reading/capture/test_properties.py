@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import python
 
 import opscope
-from opscope import _native
 from opscope.formats.capture import Feature
 from opscope.reading.capture.reader import process_folders, read_process
-from opscope.recording.session.process import recorder
 from opscope.recording.writer import events
 
 SPANS = st.lists(
@@ -67,12 +66,18 @@ def test_what_is_recorded_is_what_is_decoded(spans, repeats, while_open):
 
 @pytest.fixture
 def capture(tmp_path):
-    with opscope.profile(tmp_path / "whole", only="steps"):
-        for index in range(60):
-            with opscope.span(f"span {index % 7}"):
-                pass
-            if index % 20 == 19:
-                _native.flush(recorder.open_sessions()[0].sink)
+    """From a new process. This one's captures have every name of the tests before, and are slow to read."""
+    source = """if True:
+        import opscope
+        from opscope.recording.session.process import recorder
+        with opscope.profile("whole", only="steps"):
+            for index in range(60):
+                with opscope.span(f"span {index % 7}"):
+                    pass
+                if index % 20 == 19:
+                    opscope._native.flush(recorder.open_sessions()[0].sink)
+    """
+    python("-c", source, cwd=tmp_path)
     return tmp_path / "whole"
 
 

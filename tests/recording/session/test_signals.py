@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from recorded import write
 
+pytestmark = pytest.mark.long
+
 RUN = [sys.executable, "-m", "opscope", "run"]
 LAUNCHERS = {"plain": [sys.executable], "quiet": [*RUN, "-q"], "summary": RUN}
 

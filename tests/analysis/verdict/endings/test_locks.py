@@ -9,6 +9,8 @@ from recorded import record
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 START = """
 import signal, threading, time, types, torch
 model = torch.nn.Linear(2, 1)

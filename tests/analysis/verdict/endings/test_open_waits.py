@@ -8,6 +8,8 @@ from recorded import record
 
 import opscope
 
+pytestmark = pytest.mark.long
+
 pytest.importorskip("torch")
 
 TRAINING = """
