@@ -1,6 +1,7 @@
 #include "core/secrets.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/telling_names.h"
 
@@ -44,6 +45,21 @@ class Search {
   }
 
  private:
+  struct Judged {
+    std::string_view name;
+    Telling telling = Telling::kNo;
+    bool has_token_prefix = false, is_generated = false;
+  };
+
+  // An engine's trace repeats a few hundred names millions of times, between numbers that say nothing.
+  const Judged& judge(std::string_view name) {
+    static const Judged kNumber;
+    if (is_number(name)) return kNumber;
+    Judged& judged = judged_[std::hash<std::string_view>()(name) % std::size(judged_)];
+    if (judged.name != name) judged = {name, telling_of(name), has_token_prefix(name), is_generated(name)};
+    return judged;
+  }
+
   char at(size_t index) const { return index < text_.size() ? text_[index] : '\0'; }
   std::string_view view(Range range) const { return text_.substr(range.first, range.second - range.first); }
 
@@ -71,7 +87,8 @@ class Search {
     const std::string_view name = view({start, end});
     const bool is_quoted = start && is_quote(text_[start - 1]) && at(end) == text_[start - 1];
     if (text_.substr(end, 3) == "://") return read_url(end + 3);
-    if (has_token_prefix(name) || (is_quoted && is_generated(name))) return mask({start, end});
+    const Judged& judged = judge(name);
+    if (judged.has_token_prefix || (is_quoted && judged.is_generated)) return mask({start, end});
     if (start && text_[start - 1] == '?' && at(end) == '=') return mask({start, end_of_word(start)});
     if (const size_t host = find_host(end)) return mask({start, host});
     if (words_in_reach_ > 0 && words_in_reach_-- &&
@@ -79,13 +96,12 @@ class Search {
                      start > 1 && text_.substr(start - 2, 2) == ": " ? kRandomAfterWord : kRandomInPath)) {
       return mask({start, end_of_word(start)});
     }
-    if (start && text_[start - 1] == '<' && at(end) == '>' && telling_of(name) >= Telling::kLikely) {
+    if (start && text_[start - 1] == '<' && at(end) == '>' && judged.telling >= Telling::kLikely) {
       const size_t close = skip(end, [](char c) { return c != '<'; });
       if (text_.substr(close, 2) == "</") return mask({end + 1, close});
     }
     if (!is_one_of(at(end), " \t=:'\"[\\") || text_.substr(end, 2) == "::") return end;
-    const Telling telling = telling_of(name);
-    return telling == Telling::kNo ? end : read_value_of(name, end, telling);
+    return judged.telling == Telling::kNo ? end : read_value_of(name, end, judged.telling);
   }
 
   // For `user:password@host` without a scheme: the place of the "@", or 0.
@@ -202,6 +218,7 @@ class Search {
 
   std::string_view text_;
   std::vector<Range> found_;
+  Judged judged_[256];
   int words_in_reach_ = 0;  // of the last telling word that had no value of its own
 };
 
