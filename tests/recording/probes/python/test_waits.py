@@ -1,5 +1,7 @@
 """Real programs that wait, without a framework, so that every supported Python runs them."""
 
+import socket
+import struct
 import textwrap
 
 import pytest
@@ -151,8 +153,22 @@ def load(tmp_path, program):
     return opscope.load(record(tmp_path, PRELUDE + textwrap.dedent(program)).capture)
 
 
+def kernel_describes_unix_sockets():
+    """It answers a request for all of them with a list, and not with an error. See sock_diag(7)."""
+    request = struct.pack("IHHII BBHIIIII", 40, 20, 0x301, 0, 0, socket.AF_UNIX, 0, 0, 0, 0, 0, 0, 0)
+    try:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, 4) as kernel:
+            kernel.send(request)
+            kind, error = struct.unpack_from("4xH10xi", kernel.recv(4096))
+    except OSError:
+        return False
+    return kind == 20 or not error
+
+
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_slow_side_is_found_and_gains_until_the_other_is_the_limit(tmp_path, name):
+    if "manager" in name and not kernel_describes_unix_sockets():
+        pytest.skip("this kernel does not say which sockets are connected")
     trace = load(tmp_path, PROGRAMS[name])
     verdict = trace.explain({"slow": 100})
     assert [finding["where"]["function"] for finding in verdict.findings] == ["slow"], verdict
