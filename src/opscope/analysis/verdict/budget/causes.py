@@ -80,6 +80,11 @@ class Budget:
         # The steps of a server overlap, and a moment must count once.
         return float(each @ weight) * (moments & self.examined).total / max(int(each[weight > 0].sum()), 1)
 
+    def share_of_steps(self, moments: Intervals) -> float:
+        """Their part of the examined steps' time, weighted likewise."""
+        steps = self.examined & self.run.moments
+        return self.weighted(moments & steps) / max(self.weighted(steps), 1)
+
     @property
     def operators_per_step(self) -> float:
         return sum(float(own.weight[own.is_eager].sum()) for own in self.operators) / self.stood_for

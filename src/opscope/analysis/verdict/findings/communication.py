@@ -94,12 +94,13 @@ def repeated_collectives(budget: Budget) -> Repeated | None:
 
 def _copying_for_reductions(budget: Budget) -> float:
     """On a device, that is little beside the transfer."""
-    run, steps = budget.run, budget.examined & budget.run.moments
+    run = budget.run
+    if run.device:
+        return 0
     names = [
         number for number, own in run.store.dimensions.names.items() if _FOR_A_REDUCTION.search(own.name)
     ]
-    copying = (run.spans(run.threads, one_of("name", names)) & steps) - budget.communicating
-    return 0 if run.device else budget.weighted(copying) / max(budget.weighted(steps), 1)
+    return budget.share_of_steps(run.spans(run.threads, one_of("name", names)) - budget.communicating)
 
 
 def exposed_collectives(budget: Budget) -> tuple[dict[str, float], dict[str, float]]:

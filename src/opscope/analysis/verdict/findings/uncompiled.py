@@ -41,11 +41,9 @@ def compiled_share(budget: Budget) -> float | None:
     graphs = [
         number for number in names_of_kind(store, SpanKind.RANGE) if names[number].name.startswith(_GRAPH_RUN)
     ]
-    if not (graphs or run.process.read(GraphBreak)) or not (steps := budget.examined & run.moments):
+    if not (graphs or run.process.read(GraphBreak)) or not budget.examined & run.moments:
         return None
-    return budget.weighted(run.spans(run.threads, one_of("name", graphs)) & steps) / max(
-        budget.weighted(steps), 1
-    )
+    return budget.share_of_steps(run.spans(run.threads, one_of("name", graphs)))
 
 
 def _in_torch(budget: Budget) -> tuple[Finding, list[Entry]] | None:
@@ -202,4 +200,4 @@ def _near_eager_operators(budget: Budget) -> float:
     if not (steps and names_of_kind(run.store, SpanKind.OPERATOR, SpanKind.GRAPH_OPERATOR)):
         return 1
     eager = run.spans(run.threads, one_of("name", names_of_kind(run.store, SpanKind.OPERATOR)))
-    return budget.weighted(union(eager.start - GLUE_NS, eager.end) & steps) / max(budget.weighted(steps), 1)
+    return budget.share_of_steps(union(eager.start - GLUE_NS, eager.end))

@@ -37,13 +37,15 @@ def dispatch(words: Words) -> Finding:
     commonest = words.store.dimensions.names[int(np.bincount(names, weights).argmax())].name
     evidence = f"{counted(count, 'operator')} run in that time, most often {commonest}."
     evidence += f" {words.name} is called from {words.part.caller}." if words.part.caller else ""
+    advises_compiling = False
     if budget.is_many_tiny_calls:
         advice = "Call the model on many inputs at once, as one batch."
     elif 2 * time_of(entry for entry in words.part.entries if entry.in_loop) > time_of(words.part.entries):
         advice = f"Replace the loop in or around {words.name} with operations on whole tensors."
+    elif words.framework not in _COMPILE or words.run.during(Phase.COMPILE) or is_mostly_dispatch(budget):
+        advice = _LARGER_BATCH
     else:
-        advice = _COMPILE.get(words.framework, _LARGER_BATCH)
-        advice = _LARGER_BATCH if words.run.during(Phase.COMPILE) or is_mostly_dispatch(budget) else advice
+        advice, advises_compiling = _COMPILE[words.framework], True
     if updating := _in_the_optimizer(budget):
         evidence += f" The optimizer's update has {updating:,} of them."
         advice += " Pass fused=True to the optimizer, if it takes that, as Adam, AdamW and SGD do."
@@ -52,7 +54,7 @@ def dispatch(words: Words) -> Finding:
         "dispatch-bound", "Calling tiny operators", evidence, advice, operators_per_step=per_step
     )
     # What compiling leaves of dispatch is an estimate, and no upper bound.
-    return replace(finding, is_at_most=finding.is_at_most and not advice.startswith(tuple(_COMPILE.values())))
+    return replace(finding, is_at_most=finding.is_at_most and not advises_compiling)
 
 
 def _in_the_optimizer(budget: Budget) -> int:
