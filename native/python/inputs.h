@@ -1,6 +1,7 @@
 // What a model was called with: the shapes of its first arrays, and the mode that it was in.
 #pragma once
 
+#include "probe_api.h"
 #include "python/binding.h"
 
 namespace opscope::python {
@@ -17,15 +18,11 @@ class CallInputs {
   bool show() const;
 
  private:
-  static constexpr int kMostArrays = 4, kMostAxes = 6;
-  struct Array {
+  static constexpr int kMostArrays = 4;
+  struct Array : OpscopeArray {
     PyObject* object;  // borrowed
-    PyObject* dtype;   // kept alive by `type_name`
-    int axes;
-    bool wants_gradient, is_integer;
-    int64_t sizes[kMostAxes];
   };
-  void add_array(PyObject* array, bool is_tensor);
+  Id define_detail(int count, int training, int builds_graph) const;
 
   Array arrays_[kMostArrays];
   int count_ = 0;

@@ -38,6 +38,7 @@ PyObject* newest_steps(PyObject*, PyObject* number) {
   if (!began || !g_last_end) return;  // when the first step began is unknown
   step[0] = call ? call : std::max<int64_t>(now - began - apart, 0);
   g_steps[g_count++ % kMostKept] = step;
+  __builtin_prefetch(&g_steps[(g_count + 1) % kMostKept]);
 }
 
 void recent_steps::forget() { g_count = 0, g_last_end = 0; }

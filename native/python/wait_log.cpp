@@ -12,7 +12,7 @@ constexpr int kEpochBits = 32, kMostHalvings = 16;
 constexpr int64_t kAllowance = 100'000, kMostInAnEpoch = 50'000;
 // Unlike a server's requests, training steps repeat. Once they are light, the first of each epoch stand for
 // all.
-constexpr int64_t kUnthinned = 20'000, kEnoughEvents = 3'000, kEnoughSteps = 32;
+constexpr int64_t kUnthinned = 20'000, kEnoughEvents = 600, kEnoughSteps = 32;
 
 struct Budget {
   bool has_enough_of_epoch() const {

@@ -56,8 +56,9 @@ PyTypeObject* type_that_is_not_inlined() { return &PyFunction_Type; }
   Watch watch = *found;
   if (watch.describe && PyVectorcall_NARGS(flags) > 0) {
     PyObject* const subject = arguments[0];
-    if (!find_object(subject) && !call_unrecorded(watch.describe, {subject})) return nullptr;
-    if (const KnownObject* known = find_object(subject)) watch.name = known->phase_name;
+    const KnownObject* known = find_object(subject);
+    if (!known && !call_unrecorded(watch.describe, {subject})) return nullptr;
+    if (known || (known = find_object(subject))) watch.name = known->phase_name;
   }
   if (watch.phase == Phase::kNone) return g_run_function(function, arguments, flags, keywords);
 

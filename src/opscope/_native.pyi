@@ -149,6 +149,9 @@ def begin_phase(phase: int, name: int, in_graph: bool, in_operator: bool, /) -> 
 def set_tensor_type(kind: type, is_overridden: Callable[[], bool], /) -> None:
     """Inputs of this type have their shapes recorded, except while `is_overridden()` is true."""
 
+def set_tensor_reader(function: int, without_overrides: type, /) -> None:
+    """Reads them through the PyTorch probe instead, whatever is overridden."""
+
 def set_array_type(kind: type, /) -> None: ...
 def show_inputs_after(calls: int, callback: Callable[[tuple[Any, ...]], object] | None, /) -> None:
     """Calls it once with a model's first arrays. Only calls that may have tokens or a mask count."""

@@ -60,6 +60,8 @@ class OperatorProbe(Probe):
         if self._library is None and wanted.later & NEEDS_OPERATORS:
             try:
                 self._library = native_probe()
+                reader = ctypes.cast(self._library.opscope_read_tensor, ctypes.c_void_p)
+                _native.set_tensor_reader(reader.value or 0, compat.WITHOUT_OVERRIDES.get())
             except BuildError as error:
                 notes.warn(
                     f"no native PyTorch probe: {error}. Recording through torch.profiler instead, which "

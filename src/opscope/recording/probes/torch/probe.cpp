@@ -61,9 +61,10 @@ void append_dims(std::string& out, const c10::IValue& input) {
   }
 }
 
-const char* dtype_name(c10::ScalarType type) {
+// As Python has it. Null for the rare ones.
+const char* common_dtype_name(c10::ScalarType type) {
   using Type = c10::ScalarType;
-  constexpr std::pair<Type, const char*> kNames[] = {
+  static constexpr std::pair<Type, const char*> kNames[] = {
       {Type::Float, "float32"},
       {Type::Long, "int64"},
       {Type::BFloat16, "bfloat16"},
@@ -80,7 +81,12 @@ const char* dtype_name(c10::ScalarType type) {
   for (const auto& [known, name] : kNames) {
     if (known == type) return name;
   }
-  return c10::toString(type);
+  return nullptr;
+}
+
+const char* dtype_name(c10::ScalarType type) {
+  const char* const name = common_dtype_name(type);
+  return name ? name : c10::toString(type);
 }
 
 void append_type(std::string& out, const c10::IValue& input) {
@@ -219,19 +225,19 @@ void on_end(const at::RecordFunction& call, at::ObserverContext* context) {
 at::Allocator* g_inner_allocator = nullptr;
 c10::DeleterFnPtr g_inner_free = nullptr;
 
-void free_and_report(void* address) {
+[[gnu::hot]] void free_and_report(void* address) {
   if (address) g_api.freed(address);
   g_inner_free(address);
 }
 
-bool report_its_end(c10::DataPtr& data) {
+[[gnu::always_inline]] inline bool report_its_end(c10::DataPtr& data) {
   return data.get() && data.get() == data.get_context() &&
          data.compare_exchange_deleter(g_inner_free, free_and_report);
 }
 
 // Tensors keep a pointer to their allocator, so this one works for as long as the process lives.
 struct ReportingAllocator final : at::Allocator {
-  c10::DataPtr allocate(size_t bytes) override {
+  [[gnu::hot]] c10::DataPtr allocate(size_t bytes) override {
     c10::DataPtr data = g_inner_allocator->allocate(bytes);
     if (report_its_end(data)) g_api.allocated(data.get(), bytes);
     return data;
@@ -285,6 +291,21 @@ OPSCOPE_EXPORT int opscope_watch_memory(int on) {
   }
   if (current == (on ? g_inner_allocator : ours)) c10::SetCPUAllocator(on ? ours : g_inner_allocator);
   return !on || c10::GetCPUAllocator() == ours;
+}
+
+// False for a tensor that only its Python attributes can describe.
+OPSCOPE_EXPORT [[gnu::hot]] bool opscope_read_tensor(const void* address, OpscopeArray* found) try {
+  const auto& tensor = *static_cast<const c10::TensorImpl*>(address);
+  if (tensor.is_nested() || tensor.is_python_dispatch() || tensor.has_symbolic_sizes_strides()) return false;
+  const c10::IntArrayRef sizes = tensor.sizes();
+  found->type = common_dtype_name(tensor.dtype().toScalarType());
+  if (!found->type || sizes.size() > OpscopeArray::kMostAxes) return false;
+  found->axes = static_cast<int>(sizes.size());
+  found->wants_gradient = tensor.requires_grad();
+  for (int axis = 0; axis < found->axes; ++axis) found->sizes[axis] = sizes[axis];
+  return true;
+} catch (const std::exception&) {  // another backend's tensor may refuse to give its sizes
+  return false;
 }
 
 // For a tensor from before recording, so that we learn when it is freed.

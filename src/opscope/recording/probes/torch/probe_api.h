@@ -13,6 +13,15 @@ struct OpscopeRange {
   uint8_t nests, ticket;
 };
 
+// An input of a model.
+struct OpscopeArray {
+  enum { kMostAxes = 6 };
+  const char* type;  // such as "float32"; it lives as long as the process
+  int axes;
+  bool wants_gradient;
+  int64_t sizes[kMostAxes];
+};
+
 struct OpscopeProbeApi {
   // `key` tells operators apart until they end. `detail` is from `define_detail`, or 0. `next_node` is the
   // number that this thread's next autograd node will get, or negative if the caller does not have it at
