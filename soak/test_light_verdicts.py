@@ -21,7 +21,7 @@ CASES = [path.name for path in WORKLOADS] + [
     for module in MODULES
     for case in re.findall(r"^def case_(\w+)", (PROGRAMS / f"{module}.py").read_text(), re.MULTILINE)
 ]
-ROUNDS = 3  # two runs of a program this short differ by some points, whatever their detail
+ROUNDS = 5  # two runs of a program this short differ by some points, whatever their detail
 
 
 @pytest.fixture(scope="module")

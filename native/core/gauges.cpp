@@ -22,7 +22,7 @@ constexpr int64_t kShortestPatience = 50'000'000, kShortRun = 3'000'000'000;
 // Reading a thread's turns takes 2 microseconds. A scheduler hands a CPU over for a millisecond or more.
 constexpr int64_t kTurnReadingGap = 500'000, kShortestPreemption = 100'000;
 
-std::atomic<int64_t> g_first_step{0}, g_last_machine{0}, g_last_memory{0};
+std::atomic<int64_t> g_first_step{0}, g_last_machine{0}, g_last_memory{0}, g_cost_of_turns{0};
 
 // A forked process shares its parent's pages until either writes to them.
 std::atomic<bool> g_is_fork{false};
@@ -125,7 +125,8 @@ void measure_preemption(ThreadLog& thread, int64_t now) {
   TurnReading& turn = thread.turn;
   const int64_t before = std::exchange(turn.time, 0);
   // Over many light steps the waits fall evenly, so their sum is enough.
-  if (!wanted(kSteps) || (held_back() && now - g_first_step.load(std::memory_order_relaxed) > kShortRun))
+  if (!wanted(kSteps) ||
+      (steps_are_light() && now - g_first_step.load(std::memory_order_relaxed) > kShortRun))
     return;
   const Switches switches = context_switches();
   const int64_t ran = cpu_time(CLOCK_THREAD_CPUTIME_ID);
@@ -135,6 +136,8 @@ void measure_preemption(ThreadLog& thread, int64_t now) {
                                                          : in_line_after_a_nap(turn, was_off_cpu, off_cpu);
   const int64_t lost = std::min(in_line, now - thread.last_edge);
   turn.time = now, turn.ran = ran, turn.sleeps = switches.sleeps;
+  // A longer one has lost the CPU itself, which is no cost of ours.
+  if (!steps_are_light()) g_cost_of_turns += std::min(clock::now() - now, kShortestPreemption);
   // gVisor counts no switches at all.
   const bool is_known = before >= recorder::open_since() && switches.sleeps + switches.preemptions > 0;
   if (!is_known || lost < kShortestPreemption) return;
@@ -142,6 +145,8 @@ void measure_preemption(ThreadLog& thread, int64_t now) {
   write_counter(thread, name, thread.last_edge, turn.preempted);
   write_counter(thread, name, now, turn.preempted += lost);
 }
+
+int64_t cost_of_detail() { return g_cost_of_turns; }
 
 void begin_recording(const ThreadLog& thread) {
   g_starting_track = thread.track;

@@ -133,7 +133,7 @@ Id recorder::define_thread(int thread_id) {
 [[gnu::hot]] void recorder::name_thread(std::string_view name) {
   const int thread_id = this_thread_id();
   // A tracer of calls or of the heap has given the thread its track by now.
-  if (!held_back() || wanted(kPythonCalls | kPythonHeap))
+  if (!steps_are_light() || wanted(kPythonCalls | kPythonHeap))
     return void(define({Defined::kThreadName, {thread_id, 1}, {name}}));
   Lock lock(g_lock);
   UnwrittenName& place = place_of_name(thread_id);

@@ -21,6 +21,11 @@ inline bool wanted(uint16_t features) { return g_features.load(std::memory_order
 
 inline uint16_t held_back() { return g_held_back.load(std::memory_order_relaxed); }
 
+// Also true where no detail was asked for: the cheapest way to record must not cost more than the default.
+inline bool steps_are_light() {
+  return held_back() || (wanted(kSteps) && !wanted(kDetailFeatures | kMemory | kPythonCalls));
+}
+
 inline void prefetch_to_write(const Event& event) {
 #if defined(__x86_64__)
   // The builtin asks only for a copy to read, unless the build targets one kind of CPU.

@@ -67,7 +67,7 @@ bool may_skip_callback() {
   static int64_t steps = 0, called = 0;
   const int64_t now = clock::now(), before = std::exchange(steps, steps_ended());
   const int64_t gap = std::min((now - recorder::open_since()) / kAgePerGap, kLongestGap);
-  if (held_back() && steps != before && now - called < gap && g_idling->has_no_news()) return true;
+  if (steps_are_light() && steps != before && now - called < gap && g_idling->has_no_news()) return true;
   called = now;
   return false;
 }
@@ -80,7 +80,7 @@ int64_t tick() {
   if (g_callback && !call_unrecorded(g_callback, {})) PyErr_Clear();
   if (std::exchange(g_is_last_tick, false) && !g_callback) g_ticker->finish();
   PyGILState_Release(state);
-  return held_back() && g_idling->is_allowed() ? kLightPeriod : kPeriod;
+  return steps_are_light() && g_idling->is_allowed() ? kLightPeriod : kPeriod;
 }
 
 Ticker* make_ticker() { return new Ticker("opscope-poll", tick); }

@@ -16,8 +16,9 @@ constexpr int64_t kUnthinned = 20'000, kEnoughEvents = 600, kEnoughSteps = 32;
 
 struct Budget {
   bool has_enough_of_epoch() const {
-    return in_epoch >= kMostInAnEpoch || (held_back() && written >= kUnthinned && in_epoch >= kEnoughEvents &&
-                                          training_steps() - steps_before_epoch >= kEnoughSteps);
+    return in_epoch >= kMostInAnEpoch ||
+           (steps_are_light() && written >= kUnthinned && in_epoch >= kEnoughEvents &&
+            training_steps() - steps_before_epoch >= kEnoughSteps);
   }
 
   int64_t recording = 0, written = 0, epoch = 0, in_epoch = 0, gap_end = 0, steps_before_epoch = 0;

@@ -42,6 +42,9 @@ def set_detail(on: bool, /) -> None:
 def follow_layers(on: bool, /) -> None:
     """Has threads keep track of their layer and operator even in a pause or a light step."""
 
+def cost_of_gauges() -> int:
+    """The nanoseconds that detailed steps have spent asking whether their thread had a CPU."""
+
 def detail_events() -> int: ...
 def definitions_at_fork() -> int: ...
 def put_in_sink(sink: int, name: str, data: bytes, /) -> None: ...

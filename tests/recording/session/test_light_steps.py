@@ -125,3 +125,22 @@ def test_a_forked_worker_writes_only_its_own_definitions(tmp_path):
     assert len(workers) == 6 and max(workers) < parent / 5
     assert counts(capture)["aten::stack"] == 6
     assert opscope.load(capture).store.complete
+
+
+def test_steps_without_any_operator_go_light_too(tmp_path):
+    """Each nap makes a detailed step ask the kernel what its thread waited for."""
+    source = """
+        import time, opscope
+        from opscope.recording.session import detail_policy
+        from opscope.recording.session.process import State, recorder
+        detail_policy.FIRST_ALLOWANCE = 0.01  # the whole of it would take half a minute
+        end = time.monotonic() + 60
+        while recorder.state is not State.LIGHT and time.monotonic() < end:
+            time.sleep(0.001)
+            opscope.step()
+        for _ in range(200):
+            time.sleep(0.001)
+            opscope.step()
+    """
+    detail = opscope.load(record(tmp_path, source).capture).stats()["detail"]
+    assert 0 < detail["detailed_steps"] < detail["steps"] - 100

@@ -42,7 +42,7 @@ class Reading(NamedTuple):
     time: float
     steps: int
     events: int
-    other_cost: float = 0  # of the engines' profilers, and of switching
+    other_cost: float = 0  # of the engines' profilers, of switching, and of the gauges in detailed steps
     tensor_bytes: int = 0
     is_server: bool = False  # several threads take steps
 
