@@ -49,6 +49,11 @@ class Sampler {
   struct Inside {
     Id layer = 0, outermost_operator = 0;
     bool is_in_operator = false;
+    const ThreadLog* log = nullptr;
+
+    bool has_left_operator() const {
+      return log && log->place.load(std::memory_order_relaxed) >> 32 != outermost_operator;
+    }
   };
 
   struct Thread {
@@ -67,7 +72,7 @@ class Sampler {
       const uint64_t place = log.place.load(std::memory_order_relaxed);
       const bool is_in_operator = log.in_operator.load(std::memory_order_relaxed);
       if (place || is_in_operator)
-        insides_.emplace_back(log.thread_id, Inside{Id(place), Id(place >> 32), is_in_operator});
+        insides_.emplace_back(log.thread_id, Inside{Id(place), Id(place >> 32), is_in_operator, &log});
     });
     PyThreadState* state = PyInterpreterState_ThreadHead(interpreter_);
     for (size_t count = 0; state && count < kMostThreads; ++count) {
@@ -118,6 +123,8 @@ class Sampler {
       write_pending(thread);
       thread.start = previous_tick_, thread.frame = frame, thread.state = doing;
       thread.inside = inside_of(thread_id);
+      // The Python code that was seen may be what follows a brief operator, and no hook inside it.
+      if (in_python && thread.inside.has_left_operator()) thread.inside.outermost_operator = 0;
       thread.sleep = sleep, thread.slept_through = slept_through;
     }
     thread.end = now;

@@ -10,7 +10,7 @@ from opscope.analysis.run.clocks import track_offsets
 from opscope.analysis.run.collectives import match_collectives
 from opscope.analysis.run.intervals import Times, union
 from opscope.analysis.run.selection import is_on_device, names_of_kind
-from opscope.analysis.run.stacks import stack_of
+from opscope.analysis.run.stacks import passes_through, stack_of
 from opscope.analysis.run.step_parts import computing
 from opscope.analysis.run.steps import find_steps
 from opscope.formats.kinds import SampleState, Sleep, SpanKind
@@ -104,17 +104,12 @@ def waiting_since(store: Store, parts: Parts, by_line: bool = False) -> Times:
         (points.state == SampleState.WAITING) & (points.sleep == Sleep.UNKNOWN)
     )
     if by_line:
-        frames = np.unique(points.frame).tolist()
-        calls = [frame for frame in frames if _is_in_a_collective(store, frame)]
+        stacks = {frame: stack_of(store, frame).frames for frame in np.unique(points.frame).tolist()}
+        calls = [frame for frame, own in stacks.items() if passes_through(store, own, FileRole.COLLECTIVE)]
         is_asleep = np.isin(points.frame, np.append(points.frame[is_asleep], calls))
     kind = numbered(parts.track, parts.site, np.log2(np.maximum(length, 1)).astype(np.int64))
     awake, seen = (np.bincount(kind[part], points.weight * own, len(kind)) for own in (~is_asleep, 1))
     return np.asarray(since + (length * (awake / (seen + PERIOD_NS))[kind]).astype(np.int64))
-
-
-def _is_in_a_collective(store: Store, frame: int) -> bool:
-    functions = store.dimensions.functions
-    return any(functions[own.function].has(FileRole.COLLECTIVE) for own in stack_of(store, frame).frames)
 
 
 def host_waits(store: Store) -> Times:

@@ -1,6 +1,7 @@
 """Sampled Python stacks, without what is not the program's own work."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -51,6 +52,10 @@ class StackNode:
     total_us: float = 0
     self_us: float = 0
     children: dict[int, "StackNode"] = field(default_factory=dict)  # by function number
+
+
+def passes_through(store: Store, frames: Iterable[Frame], role: FileRole) -> bool:
+    return any(store.dimensions.functions[frame.function].has(role) for frame in frames)
 
 
 def stack_of(store: Store, frame: int) -> Stack:

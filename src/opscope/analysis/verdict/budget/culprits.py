@@ -42,10 +42,6 @@ def users_frames(store: Store, frames: Sequence[Frame]) -> list[Frame]:
     return [frame for frame in frames if function_of(store, frame).origin == Origin.USER]
 
 
-def passes_through(store: Store, frames: Iterable[Frame], role: FileRole) -> bool:
-    return any(function_of(store, frame).has(role) for frame in frames)
-
-
 def total(activities: Iterable[Activity]) -> float:
     return sum(activity.weight for activity in activities)
 

@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 
 from opscope.analysis.run.intervals import Intervals, union
+from opscope.analysis.run.stacks import passes_through
 from opscope.analysis.run.stages import find_stages
 from opscope.analysis.verdict.budget.culprits import (
     Activity,
     above_the_model,
-    passes_through,
     total,
     users_frames,
 )

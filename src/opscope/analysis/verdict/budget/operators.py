@@ -35,6 +35,7 @@ class Operators(NamedTuple):
     is_eager: NDArray[np.bool_]
     in_loop: NDArray[np.bool_]
     after: Times  # when the Python that calls it began; its own start if a longer stretch came before it
+    until: Times  # its own end or, for the last before light steps, that of a short stretch up to them
     weight: NDArray[np.float64]  # how many steps its own stands for
 
     @property
@@ -46,12 +47,16 @@ class Operators(NamedTuple):
 
     def glue(self, chosen: NDArray[np.bool_]) -> Intervals:
         chosen = chosen & self.is_eager
-        return union(self.after[chosen], self.start[chosen])
+        last = chosen & (self.until > self.end)
+        return union(self.after[chosen], self.start[chosen]) | union(self.end[last], self.until[last])
 
     def near(self, moments: Intervals) -> Times:
         """The rows of those that, with their glue, reach into the moments. There is at least one moment."""
-        low, high = np.searchsorted(self.end, moments.start[0]), np.searchsorted(self.after, moments.end[-1])
-        return np.flatnonzero(moments.within(self.after[low:high], self.end[low:high] + 1) > 0) + int(low)
+        low, high = (
+            np.searchsorted(self.until, moments.start[0]),
+            np.searchsorted(self.after, moments.end[-1]),
+        )
+        return np.flatnonzero(moments.within(self.after[low:high], self.until[low:high] + 1) > 0) + int(low)
 
 
 def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators:
@@ -101,11 +106,16 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
     )
     in_loop = issued & (np.bincount(kind, weight)[kind].round(3) >= LOOP_CALLS * round(passes, 3))
     in_loop |= is_small & in_backward & np.isin(layer, layer[in_loop])
-    # Light steps have no operators, so the first after them follows the start of its step.
-    began = np.append(0, run.examined.start)[np.searchsorted(run.examined.start, start, "right")]
-    after = np.maximum(np.append(0, end)[:-1], began)
-    at_work = start - after - run.delays.within(after, start) - preemptions.within(after, start)
-    after = np.where(at_work <= GLUE_NS, after, start)
+    # Light steps have no operators. The first after them follows the start of its step, and what follows the
+    # last before them calls one that was not recorded.
+    window = np.searchsorted(run.examined.start, start, "right")
+    after = np.maximum(np.append(0, end)[:-1], np.append(0, run.examined.start)[window])
+    is_last = np.diff(window, append=-1) != 0
+    until = np.maximum(end, np.append(0, run.examined.end)[window] * is_last)
+
+    def is_glue(since: Times, to: Times) -> NDArray[np.bool_]:
+        return to - since - run.delays.within(since, to) - preemptions.within(since, to) <= GLUE_NS
+
     return Operators(
         start,
         end,
@@ -117,7 +127,8 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
         ours.astype(np.int64),
         is_eager,
         in_loop,
-        after,
+        np.where(is_glue(after, start), after, start),
+        np.where(is_glue(end, until), until, end),
         weight,
     )
 

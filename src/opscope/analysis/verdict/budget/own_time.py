@@ -215,7 +215,7 @@ class OwnTime:
         aside = here & (not in_model and self._is_no_part_of_the_model[near])
         for chosen in (here & ~aside, aside):
             large = chosen & (operators.arithmetic > operators.dispatch)
-            seen = self._seen(operators.cover(large) & moments)
+            seen = self.run.samples.within(self.tracks, operators.cover(large) & moments, in_operators=True)
             time = int(operators.arithmetic[chosen].sum())
             if large.any() and 2 * total(seen) < time:
                 seen += [own for own in others if own.state in (SampleState.OPERATOR, SampleState.NATIVE)]

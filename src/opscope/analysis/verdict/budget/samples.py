@@ -27,21 +27,29 @@ class Samples:
         is_told = store.dimensions.processes[process].info.get("has_waits")
         is_long = "slept_through = 1" if is_told else f"state = {SampleState.WAITING:d} AND dur > 15000000"
         found = store.columns(
-            f"SELECT track, start, start + dur, frame * 32::BIGINT + state * 8 + sleep, {is_long} "
-            f"FROM samples WHERE {one_of('track', self.tracks)}"
+            f"SELECT track, start, start + dur, frame * 32::BIGINT + state * 8 + sleep, {is_long}, "
+            f"state = {SampleState.PYTHON:d}, name FROM samples WHERE {one_of('track', self.tracks)}"
         )
-        self._track, self._start, self._end, self._key, self._is_long = found.values()
+        self._track, self._start, self._end, self._key, self._is_long, is_python, operator = found.values()
+        # Only PyTorch's native probe shows the sampler its operators.
+        self._is_outside = is_python & (operator == 0) & operator.any()
         # A thread without a CPU is seen in the same place again and again.
         self._at_work = 1 - find_preemptions(store).share_at(self._track, self._end).clip(max=0.999)
 
     def __bool__(self) -> bool:
         return bool(len(self._track) or self._store.row_counts["calls"])
 
-    def within(self, tracks: Iterable[int], moments: Intervals, whole_calls: bool = False) -> list[Activity]:
-        """With `whole_calls`, no sleep reaches over an edge of the moments, however rare the samples are."""
+    def within(
+        self, tracks: Iterable[int], moments: Intervals, whole_calls: bool = False, in_operators: bool = False
+    ) -> list[Activity]:
+        """With `whole_calls`, no sleep reaches over an edge of the moments, however rare the samples are.
+
+        A stack takes a while to read, and a brief operator may end meanwhile. So with `in_operators`, Python
+        code counts only if its thread was still inside one afterwards.
+        """
         if not len(self._track):
             return self._from_calls(list(tracks), moments)
-        rows = np.flatnonzero(np.isin(self._track, list(tracks)))
+        rows = np.flatnonzero(np.isin(self._track, list(tracks)) & ~(self._is_outside & in_operators))
         start, end, key = self._start[rows], self._end[rows], self._key[rows]
         # The samples of a sleeping thread are merged, so a long one is cut to the moments that it covers.
         is_long = self._is_long[rows] & (not whole_calls)

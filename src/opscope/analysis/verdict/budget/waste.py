@@ -9,10 +9,11 @@ from opscope.analysis.run.intervals import Intervals
 from opscope.analysis.run.padding import padding_share, read_padding
 from opscope.analysis.run.phases import calls_with, read_detail, read_tokens
 from opscope.analysis.run.selection import names_in_role
+from opscope.analysis.run.stacks import passes_through
 from opscope.analysis.run.step_kinds import sample_of
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
-from opscope.analysis.verdict.budget.culprits import Activity, above_the_model, passes_through
+from opscope.analysis.verdict.budget.culprits import Activity, above_the_model
 from opscope.analysis.verdict.budget.entry import Cause, Entry, time_of
 from opscope.analysis.verdict.budget.portions import Portion
 from opscope.analysis.verdict.budget.run import Run

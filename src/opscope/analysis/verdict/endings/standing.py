@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from opscope.analysis.run.selection import host_tracks
+from opscope.analysis.run.stacks import passes_through
 from opscope.analysis.run.where import Where
-from opscope.analysis.verdict.budget.culprits import passes_through
 from opscope.analysis.verdict.endings.fates import Fate, Sighting, leading_tracks, place_of
 from opscope.analysis.verdict.finding import Finding
 from opscope.formats.kinds import Origin, SampleState

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from opscope.analysis.verdict.budget.culprits import function_of, passes_through
+from opscope.analysis.run.stacks import passes_through
+from opscope.analysis.verdict.budget.culprits import function_of
 from opscope.analysis.verdict.endings import open_waits
 from opscope.analysis.verdict.endings.fates import Fate, Sighting, place_of
 from opscope.analysis.verdict.endings.receiving import is_receiving

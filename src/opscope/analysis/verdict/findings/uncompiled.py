@@ -6,6 +6,7 @@ import numpy as np
 
 from opscope.analysis.run.intervals import union
 from opscope.analysis.run.selection import names_in_role, names_of_kind, one_of
+from opscope.analysis.run.stacks import passes_through
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits, gains
@@ -124,7 +125,7 @@ def _kept_in_a_whole_graph(budget: Budget) -> float:
 
 def _is_in_compiled_call(budget: Budget, entry: Entry) -> bool:
     frames = entry.seen.frames if entry.seen else ()
-    return culprits.passes_through(budget.run.store, frames, FileRole.COMPILED_CALL)
+    return passes_through(budget.run.store, frames, FileRole.COMPILED_CALL)
 
 
 def _costs(budget: Budget, entries: list[Entry], breaks: list[GraphBreak]) -> Counter[tuple[str, int | None]]:

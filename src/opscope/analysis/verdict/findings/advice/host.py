@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 
 from opscope.analysis.run.phases import read_detail
+from opscope.analysis.run.stacks import passes_through
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits
@@ -28,7 +29,7 @@ def slow_input(words: Words) -> Finding:
     # The path also goes through a worker while the loop computes, so its time may far exceed the wait.
     waits = [entry.waiting or entry.seen for entry in words.part.entries]
     has_loader = (
-        any(culprits.passes_through(words.store, own.frames, FileRole.LOADER) for own in waits if own)
+        any(passes_through(words.store, own.frames, FileRole.LOADER) for own in waits if own)
         if in_workers
         else 2 * loading.total > time_of(words.part.entries)
     )

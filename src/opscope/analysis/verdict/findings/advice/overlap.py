@@ -7,7 +7,7 @@ import numpy as np
 from opscope.analysis.graph.operations import NONE, latest
 from opscope.analysis.run.intervals import Times
 from opscope.analysis.run.selection import with_helpers
-from opscope.analysis.run.stacks import stack_of
+from opscope.analysis.run.stacks import passes_through, stack_of
 from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.waits import Waits
 from opscope.analysis.verdict.findings.advice.words import Words
@@ -54,8 +54,7 @@ def _blocks_the_event_loop(words: Words) -> Reason | None:
     blocking = [
         own
         for own in words.seen
-        if own.state == SampleState.WAITING
-        and culprits.passes_through(words.store, own.frames, FileRole.EVENT_LOOP)
+        if own.state == SampleState.WAITING and passes_through(words.store, own.frames, FileRole.EVENT_LOOP)
     ]
     if not _is_mostly(words, blocking):
         return None
