@@ -16,8 +16,9 @@ if(OPSCOPE_SANITIZER)
   add_compile_options(-fsanitize=${OPSCOPE_SANITIZER} -fno-sanitize-recover=all -g -O1)
   add_link_options(-fsanitize=${OPSCOPE_SANITIZER})
 else()
+  # A light step finds our code cold, and each stub is one more cache miss.
+  add_compile_options(-fno-plt)
   # Counting a tensor goes through three files. Inlining across them saves a fifth of its cost.
-  add_compile_options(-fno-plt)  # a light step finds our code cold, and each stub is one more cache miss
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION LANGUAGES C CXX)
 endif()

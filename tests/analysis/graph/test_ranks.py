@@ -122,6 +122,20 @@ def test_a_delay_that_is_passed_on_between_subgroups_is_followed_to_its_straggle
     assert finding["gain"] == pytest.approx(0.76, abs=0.1)
 
 
+@pytest.mark.parametrize(("own_line", "kinds"), [(False, ["straggler"]), (True, ["straggler", "blocked"])])
+def test_a_stragglers_line_is_not_named_again_for_the_other_ranks(own_line, kinds, tmp_path):
+    program = f"""
+        def rest(seconds):
+            time.sleep(seconds)
+        def step(rank, pairs):
+            rest(0.04 * {own_line})
+            time.sleep(0.07 * (rank == 0) + 0.04 * (not {own_line}))
+            dist.all_reduce(torch.ones(1))
+        launch(2, step)
+    """
+    assert [finding["kind"] for finding in load(tmp_path, program).explain().findings] == kinds
+
+
 def test_work_beside_a_pending_message_is_no_wait_for_a_rank(tmp_path):
     program = """
         def step(rank, _):

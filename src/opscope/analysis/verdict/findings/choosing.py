@@ -31,6 +31,7 @@ _OF_THE_USER = (Cause.INPUT, Cause.HOST, Cause.BLOCKED, Cause.GC, Cause.DISPATCH
 
 def worth_a_fix(budget: Budget, parts: list[Part], is_alone: bool) -> list[tuple[Part, float]]:
     """Each with its gain. `is_alone` says that no other check has found anything."""
+    parts = [part for part in parts if not _is_a_stragglers_line(budget, part, parts)]
     large = list(_large(budget, parts))
     taken = {entry for part, _ in large for entry in part.entries}
     small = [
@@ -57,6 +58,17 @@ def joint_gain(budget: Budget, parts: list[Part]) -> float:
     apart = (Cause.RANK, Cause.BUBBLE, Cause.GIL)
     together = [entry for part in parts if part.cause not in apart for entry in part.entries]
     return max(gains.gain_of(budget, own) for own in (together, *(part.entries for part in parts)))
+
+
+def _is_a_stragglers_line(budget: Budget, part: Part, parts: list[Part]) -> bool:
+    """Its finding would only name a line, and a straggler's finding names that line with a larger gain."""
+    if part.cause not in (Cause.HOST, Cause.BLOCKED) or not part.where.line:
+        return False
+    return any(
+        gains.gain_of(budget, other.entries) > gains.gain_of(budget, part.entries)
+        for other in parts
+        if other.cause == Cause.RANK and other.where[:3] == part.where[:3]
+    )
 
 
 def _is_a_small_fault(budget: Budget, part: Part) -> bool:

@@ -60,13 +60,14 @@ class OperatorProbe(Probe):
         if self._library is None and wanted.later & NEEDS_OPERATORS:
             try:
                 self._library = native_probe()
-                reader = ctypes.cast(self._library.opscope_read_tensor, ctypes.c_void_p)
-                _native.set_tensor_reader(reader.value or 0, compat.WITHOUT_OVERRIDES.get())
             except BuildError as error:
                 notes.warn(
                     f"no native PyTorch probe: {error}. Recording through torch.profiler instead, which "
                     "costs more and misses the operators of other Python threads."
                 )
+            if self._library and (without_overrides := compat.WITHOUT_OVERRIDES.find()):
+                reader = ctypes.cast(self._library.opscope_read_tensor, ctypes.c_void_p)
+                _native.set_tensor_reader(reader.value or 0, without_overrides)
         if self._library is None:
             return
         self._watch()
