@@ -136,8 +136,10 @@ void measure_preemption(ThreadLog& thread, int64_t now) {
                                                          : in_line_after_a_nap(turn, was_off_cpu, off_cpu);
   const int64_t lost = std::min(in_line, now - thread.last_edge);
   turn.time = now, turn.ran = ran, turn.sleeps = switches.sleeps;
-  // A longer one has lost the CPU itself, which is no cost of ours.
-  if (!steps_are_light()) g_cost_of_turns += std::min(clock::now() - now, kShortestPreemption);
+  // A longer reading has lost the CPU itself. One for opscope's own work is made in light steps too.
+  if (const int64_t took = clock::now() - now;
+      took < kShortestPreemption && !thread.muted && !steps_are_light())
+    g_cost_of_turns += took;
   // gVisor counts no switches at all.
   const bool is_known = before >= recorder::open_since() && switches.sleeps + switches.preemptions > 0;
   if (!is_known || lost < kShortestPreemption) return;

@@ -103,13 +103,14 @@ def toiling():
 
 def absent_rank():
     """Rank 0's collective spins on its device, since rank 1 never joins it."""
-    train(20, 1, MS)
-    Path(f"ready {os.environ['RANK']}").touch()
-    while len(list(Path().glob("ready *"))) < 2:
-        time.sleep(0.01)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    store, rank = Path("store").absolute().as_uri(), int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", store, world_size=2, rank=rank)
+    train(300, 1, MS // 10)  # so the collective comes in a light step
+    torch.distributed.barrier()
     opscope.step()
     signal.alarm(9)
-    if os.environ["RANK"] == "1":
+    if rank == 1:
         time.sleep(60)  # stays away
     with torch.profiler.record_function("nccl:all_reduce"):
         gpu.spin(3600_000 * MS, "ncclDevKernel_AllReduce")
