@@ -22,7 +22,7 @@ constexpr int64_t kShortestPatience = 50'000'000, kShortRun = 3'000'000'000;
 // Reading a thread's turns takes 2 microseconds. A scheduler hands a CPU over for a millisecond or more.
 constexpr int64_t kTurnReadingGap = 500'000, kShortestPreemption = 100'000;
 
-std::atomic<int64_t> g_first_step{0}, g_last_machine{0}, g_last_memory{0}, g_cost_of_turns{0};
+std::atomic<int64_t> g_first_step{0}, g_last_machine{0}, g_last_memory{0}, g_cost_of_turn_readings{0};
 
 // A forked process shares its parent's pages until either writes to them.
 std::atomic<bool> g_is_fork{false};
@@ -139,7 +139,7 @@ void measure_preemption(ThreadLog& thread, int64_t now) {
   // A longer reading has lost the CPU itself. One for opscope's own work is made in light steps too.
   if (const int64_t took = clock::now() - now;
       took < kShortestPreemption && !thread.muted && !steps_are_light())
-    g_cost_of_turns += took;
+    g_cost_of_turn_readings += took;
   // gVisor counts no switches at all.
   const bool is_known = before >= recorder::open_since() && switches.sleeps + switches.preemptions > 0;
   if (!is_known || lost < kShortestPreemption) return;
@@ -148,7 +148,7 @@ void measure_preemption(ThreadLog& thread, int64_t now) {
   write_counter(thread, name, now, turn.preempted += lost);
 }
 
-int64_t cost_of_detail() { return g_cost_of_turns; }
+int64_t cost_of_turn_readings() { return g_cost_of_turn_readings; }
 
 void begin_recording(const ThreadLog& thread) {
   g_starting_track = thread.track;

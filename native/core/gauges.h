@@ -11,7 +11,7 @@ namespace opscope::gauges {
 void measure_machine(ThreadLog& thread, int64_t now);
 
 void measure_preemption(ThreadLog& thread, int64_t now);
-int64_t cost_of_detail();  // the nanoseconds that this has taken in detailed steps
+int64_t cost_of_turn_readings();  // the nanoseconds that this has taken in detailed steps
 
 // Called where an operator or a phase begins or ends. If the thread lost its CPU since the last such edge,
 // this writes for how long. Otherwise one long wait would pass for slow code wherever it fell.

@@ -58,7 +58,9 @@ PyObject* follow_layers(PyObject*, PyObject* on) {
   Py_RETURN_NONE;
 }
 
-PyObject* cost_of_gauges(PyObject*, PyObject*) { return PyLong_FromLongLong(gauges::cost_of_detail()); }
+PyObject* cost_of_turn_readings(PyObject*, PyObject*) {
+  return PyLong_FromLongLong(gauges::cost_of_turn_readings());
+}
 
 PyObject* detail_events(PyObject*, PyObject*) {
   return PyLong_FromUnsignedLongLong(recorder::detail_events());
@@ -167,7 +169,7 @@ PyMethodDef kSinkMethods[] = {
     {"mark_sink", mark_sink, METH_VARARGS, nullptr},
     {"set_detail", set_detail, METH_O, nullptr},
     {"follow_layers", follow_layers, METH_O, nullptr},
-    {"cost_of_gauges", cost_of_gauges, METH_NOARGS, nullptr},
+    {"cost_of_turn_readings", cost_of_turn_readings, METH_NOARGS, nullptr},
     {"detail_events", detail_events, METH_NOARGS, nullptr},
     {"definitions_at_fork", definitions_at_fork, METH_NOARGS, nullptr},
     {"put_in_sink", put_in_sink, METH_VARARGS, nullptr},

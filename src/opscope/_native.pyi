@@ -42,7 +42,7 @@ def set_detail(on: bool, /) -> None:
 def follow_layers(on: bool, /) -> None:
     """Has threads keep track of their layer and operator even in a pause or a light step."""
 
-def cost_of_gauges() -> int:
+def cost_of_turn_readings() -> int:
     """The nanoseconds that detailed steps have spent asking whether their thread had a CPU."""
 
 def detail_events() -> int: ...

@@ -75,7 +75,7 @@ class PolicyDriver:
             _native.now() / _SECOND,
             _native.steps_done(),
             _native.detail_events(),
-            (self._engine_cost() + self.switching_cost + _native.cost_of_gauges()) / _SECOND,
+            (self._engine_cost() + self.switching_cost + _native.cost_of_turn_readings()) / _SECOND,
             _native.tensor_bytes(),
             _native.steps_in_several_threads(),
         )
