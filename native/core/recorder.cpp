@@ -9,6 +9,7 @@
 namespace opscope {
 
 std::atomic<uint16_t> g_features{0}, g_held_back{0};
+std::atomic<bool> g_steps_are_light{false};
 std::atomic<uint32_t> g_generation{1};
 
 namespace recorder {
@@ -37,6 +38,9 @@ void publish_features() {
       g_state->is_light && !g_state->follows_layers ? features & (kDetailFeatures | kMemory) : 0;
   g_held_back.store(held, std::memory_order_relaxed);
   g_features.store(features & ~(held & kDetailFeatures), std::memory_order_relaxed);
+  // A recording that asks for no detail has no detailed start, or it would cost more than the default.
+  const bool has_no_detail = (features & kSteps) && !(features & (kDetailFeatures | kMemory | kPythonCalls));
+  g_steps_are_light.store(held || (g_state->is_sparing && has_no_detail), std::memory_order_relaxed);
 }
 
 Id define_locked(const Definition& definition) {
@@ -82,6 +86,12 @@ size_t definitions_at_fork() {
 }
 
 bool has_light_steps() { return g_has_light_steps.load(std::memory_order_relaxed); }
+
+void set_sparing(bool on) {
+  Lock lock(g_lock);
+  g_state->is_sparing = on;
+  publish_features();
+}
 
 void set_detail(bool on) {
   if (!on) g_has_light_steps = true;

@@ -52,7 +52,8 @@ void write_late(const std::vector<LateEvent>& events);
 
 // Switches between detailed and light steps.
 void set_detail(bool on);
-bool has_light_steps();  // so far in this recording
+void set_sparing(bool on);  // whether every recording allows light steps
+bool has_light_steps();     // so far in this recording
 // Has threads keep their layer and operator even in a pause or a light step.
 void follow_layers(bool on);
 uint64_t detail_events();  // how many there have been so far

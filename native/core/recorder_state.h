@@ -38,6 +38,7 @@ struct State {
   Mapping spare_pages;
   NewDefinitions new_definitions;
   uint64_t ring_slots = Ring::kMostSlots;
+  bool is_sparing = false;
   bool is_light = false, follows_layers = false, has_rings_in_files = false, is_crash_safe = false;
   History<bool> was_light;
   uint64_t detail_events = 0;

@@ -94,6 +94,7 @@ void retire_thread(void* argument) {
 void start_over_in_child() {
   g_features.store(0, std::memory_order_relaxed);
   g_held_back.store(0, std::memory_order_relaxed);
+  g_steps_are_light.store(false, std::memory_order_relaxed);
   g_open_since = 0;
   clock::release();
   // The mappings are shared with the parent, which goes on using them.

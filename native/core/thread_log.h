@@ -13,18 +13,16 @@
 
 namespace opscope {
 
-extern std::atomic<uint16_t> g_features;    // what any sink wants now, less the detail in a light step
-extern std::atomic<uint16_t> g_held_back;   // what a light step leaves out; 0 in a detailed one
+extern std::atomic<uint16_t> g_features;   // what any sink wants now, less the detail in a light step
+extern std::atomic<uint16_t> g_held_back;  // what a light step leaves out; 0 in a detailed one
+extern std::atomic<bool> g_steps_are_light;
 extern std::atomic<uint32_t> g_generation;  // changes when rings must move to another folder
 
 inline bool wanted(uint16_t features) { return g_features.load(std::memory_order_relaxed) & features; }
 
 inline uint16_t held_back() { return g_held_back.load(std::memory_order_relaxed); }
 
-// Also true where no detail was asked for: the cheapest way to record must not cost more than the default.
-inline bool steps_are_light() {
-  return held_back() || (wanted(kSteps) && !wanted(kDetailFeatures | kMemory | kPythonCalls));
-}
+inline bool steps_are_light() { return g_steps_are_light.load(std::memory_order_relaxed); }
 
 inline void prefetch_to_write(const Event& event) {
 #if defined(__x86_64__)

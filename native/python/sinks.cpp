@@ -53,6 +53,11 @@ PyObject* set_detail(PyObject*, PyObject* on) {
   Py_RETURN_NONE;
 }
 
+PyObject* set_sparing(PyObject*, PyObject* on) {
+  recorder::set_sparing(on == Py_True);
+  Py_RETURN_NONE;
+}
+
 PyObject* follow_layers(PyObject*, PyObject* on) {
   recorder::follow_layers(on == Py_True);
   Py_RETURN_NONE;
@@ -167,6 +172,7 @@ PyMethodDef kSinkMethods[] = {
     {"open_sink", open_sink, METH_VARARGS, nullptr},
     {"set_features", set_features, METH_VARARGS, nullptr},
     {"mark_sink", mark_sink, METH_VARARGS, nullptr},
+    {"set_sparing", set_sparing, METH_O, nullptr},
     {"set_detail", set_detail, METH_O, nullptr},
     {"follow_layers", follow_layers, METH_O, nullptr},
     {"cost_of_turn_readings", cost_of_turn_readings, METH_NOARGS, nullptr},

@@ -36,6 +36,7 @@ def set_features(sink: int, features: int, /) -> None: ...
 def features() -> int:
     """What any sink wants now, including the detail that a light step leaves out."""
 
+def set_sparing(on: bool, /) -> None: ...
 def set_detail(on: bool, /) -> None:
     """Off, for light steps, no sink gets operators, layer calls or single tensors."""
 

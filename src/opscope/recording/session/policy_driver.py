@@ -31,6 +31,7 @@ class PolicyDriver:
 
     def follow(self, is_recording: bool, is_sparing: bool) -> None:
         """Each stretch of recording starts in full detail."""
+        _native.set_sparing(is_sparing)
         if not is_recording:
             self._policy = self._alarm = None
             _native.set_sample_period(0)

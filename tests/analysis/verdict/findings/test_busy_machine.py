@@ -218,6 +218,33 @@ def test_a_thread_that_is_woken_and_then_stands_in_line_has_lost_its_cpu(tmp_pat
     assert lost == pytest.approx(int(done.stdout), rel=0.25) and lost > steps.dur.sum() / 2
 
 
+def test_with_full_detail_a_late_wait_for_a_cpu_has_its_place_even_if_only_steps_are_recorded(tmp_path):
+    program = """
+        import os, subprocess, sys, time, opscope
+
+        def work(seconds):
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                sum(range(20_000))
+                opscope.step()
+
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        with opscope.profile(sys.argv[1], only="steps", detail="all"):
+            work(3.2)
+            rival = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            try:
+                before = time.monotonic_ns() - time.thread_time_ns()
+                work(0.5)
+                print(time.monotonic_ns() - time.thread_time_ns() - before)
+            finally:
+                rival.kill()
+    """
+    done = python("-c", textwrap.dedent(program), tmp_path)
+    (steps,) = find_steps(store := opscope.load(tmp_path).store)
+    lost = find_preemptions(store).within(steps.end[-1:] - 500_000_000, steps.end[-1:])[0]
+    assert lost == pytest.approx(int(done.stdout), rel=0.25)
+
+
 def test_operators_that_lost_their_cpu_are_no_slow_kernels(tmp_path):
     """Each product has a shape of its own, so no other call of it shows its true speed."""
     pytest.importorskip("torch")
