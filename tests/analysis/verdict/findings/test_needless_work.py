@@ -9,11 +9,11 @@ from opscope.analysis.verdict.explain import explain
 from opscope.formats.kinds import Phase, SampleState, Sleep, SpanKind
 
 
-def steps_of(*calls, notes=(), versions=None):
+def steps_of(*calls, notes=(), versions=None, steps=8):
     """Each call is an operator, its detail and its microseconds, or a function that gives a step's."""
     peaks = {"note": "peaks", "flops_per_s": 1e11, "bytes_per_s": 1e11, "by_dtype": {"bfloat16": 5e9}}
     run, start = Recording(info={"options": {}, "notes": [peaks, *notes], "versions": versions or {}}), 0
-    for step in range(8):
+    for step in range(steps):
         began = start
         for name, detail, dur in (call(step) if callable(call) else call for call in calls):
             kind = SpanKind.GRAPH_OPERATOR if "op_type" in detail else SpanKind.OPERATOR
@@ -84,6 +84,12 @@ def test_one_call_that_stalled_is_no_slow_kernel(has_its_own_shape):
 
     assert not steps_of(call).findings
     assert [own.kind for own in steps_of(product(25_000)).findings] == ["slow-kernel"]
+
+
+@pytest.mark.parametrize(("at_first", "expected"), [(1200, []), (25_000, ["slow-kernel"])])
+def test_two_slow_calls_are_no_slow_kernel_if_the_warm_up_had_a_quick_one(at_first, expected):
+    found = steps_of(lambda step: product(25_000 if step else at_first), steps=3).findings
+    assert [own.kind for own in found] == expected
 
 
 @pytest.mark.parametrize(

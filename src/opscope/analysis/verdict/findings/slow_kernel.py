@@ -5,6 +5,7 @@ from collections import defaultdict
 from opscope.analysis.hardware.roofline import NEAR_THE_LIMIT, least_times
 from opscope.analysis.hardware.work import Work, outermost_calls
 from opscope.analysis.run.phases import read_detail
+from opscope.analysis.run.selection import Selection
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.waste import model_call
@@ -82,11 +83,22 @@ def find(steady: SteadyWork, observations: list[str]) -> Finding | None:
 
 
 def _recurring(steady: SteadyWork, by_type: dict[str, _Slow]) -> dict[str, _Slow]:
-    """Few steps have shapes, so one call that stalled on the host could pass for a slow kernel."""
-    store = steady.budget.run.store
+    """Few steps have shapes, so calls that stalled on the host could pass for a slow kernel.
+
+    Any quick call speaks against that, one of the warm-up too. The slow ones must outnumber those by two.
+    """
+    store, steps = steady.budget.run.store, steady.budget.run.steps
+    warm_up = Selection({steps.process: (int(steps.start[0]), steps.steady_window[0])})
     rows = store.rows(
-        f"SELECT name, detail, layer, count(*) FROM ({outermost_calls(store, steady.selection)}) "
-        "GROUP BY ALL HAVING 2 * quantile_disc(dur, 0.5) >= avg(dur)"
+        f"""WITH steady AS (SELECT name, detail, layer, dur FROM ({outermost_calls(store, steady.selection)})),
+            means AS (SELECT name, detail, layer, avg(dur) AS mean FROM steady GROUP BY ALL),
+            calls AS (
+                SELECT *, true AS is_steady FROM steady UNION ALL
+                SELECT name, detail, layer, dur, false FROM ({outermost_calls(store, warm_up)}))
+            SELECT name, detail, layer, count_if(is_steady AND 2 * dur >= mean) AS slow,
+                count_if(2 * dur < mean) AS quick
+            FROM calls JOIN means USING (name, detail, layer)
+            GROUP BY name, detail, layer HAVING quick = 0 OR slow - quick >= 2"""
     )
     alike, found = {row[:3]: row[3] for row in rows}, {}
     for name, slow in by_type.items():
