@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from opscope.analysis.run.coverage import unknown_note
 from opscope.analysis.run.intervals import union
 from opscope.analysis.run.launches import as_launched
-from opscope.analysis.run.machine_load import Machine, measure_machine
+from opscope.analysis.run.machine_load import Machine, without_interruptions
 from opscope.analysis.run.selection import one_of, with_helpers
 from opscope.analysis.run.step_kinds import detailed_sample, sample_of
 from opscope.analysis.run.steps import Steps, find_steps
@@ -105,7 +105,7 @@ class Side:
         own = self.ranks[self.slowest_rank]
         return Machine(
             *np.hstack(
-                [np.array(measure_machine(self.store, s))[:, self._timed_rows[s.process]] for s in own]
+                [np.array(without_interruptions(self.store, s))[:, self._timed_rows[s.process]] for s in own]
             )
         )
 

@@ -1,5 +1,7 @@
 """What the machine did during each step, from the measurements that were taken apart from the program."""
 
+import functools
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +33,26 @@ def measure_machine(store: Store, steps: Steps) -> Machine:
     if steps.process not in known:
         known[steps.process] = _measure(store, steps)
     return known[steps.process]
+
+
+def without_interruptions(store: Store, steps: Steps) -> Machine:
+    """The same for the steps' `dur`, which leaves out evaluation and checkpoints."""
+    whole, placed, apart = measure_machine(store, steps), np.zeros(len(steps)), np.zeros(len(steps))
+    if not steps.interrupted.any():
+        return whole
+    interruptions = functools.reduce(operator.or_, steps.interruptions.values())
+    for track in np.unique(steps.track):
+        its, rows = find_preemptions(store).of([track]), steps.track == track
+        placed[rows] = its.within(steps.start[rows], steps.end[rows])
+        apart[rows] = its.per_window(interruptions, steps.start[rows], steps.end[rows])
+    kept = (1 - (steps.interrupted - apart) / np.maximum(steps.end - steps.start - placed, 1)).clip(0, 1)
+    return Machine(
+        whole.reference_loop,
+        whole.on_cpu * kept,
+        (whole.waiting_for_cpu - placed) * kept + placed - apart,
+        whole.other_threads * kept,
+        whole.in_kernel * kept,
+    )
 
 
 def _measured_so_far(store: Store) -> dict[int, Machine]:

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from opscope.analysis.run.intervals import Times, union
-from opscope.analysis.run.machine_load import measure_machine
+from opscope.analysis.run.machine_load import without_interruptions
 from opscope.analysis.run.phases import read_phases
 from opscope.analysis.run.selection import Selection, Weights, all_processes, with_helpers
 from opscope.analysis.run.stages import stage_of_steps
@@ -173,7 +173,7 @@ def _groups(store: Store, steps: Steps, known: Chosen) -> Times:
     lenders = np.unique(kind[known])
     # On a busy machine a step's own work lies between its length with and without the wait for a CPU. Beyond
     # the preemptions, that wait is only an estimate, since one reading may cover several steps.
-    queued = measure_machine(store, steps).waiting_for_cpu[steps.steady]
+    queued = without_interruptions(store, steps).waiting_for_cpu[steps.steady]
     at_most = np.maximum((steps.dur - steps.preempted)[steps.steady], 1)
     own = _log_lengths(dur * np.maximum(steps.dur[steps.steady] - queued, 0) / at_most, stage)
     least, most = (np.bincount(kind, logs) / np.bincount(kind) for logs in (np.minimum(own, length), length))

@@ -23,7 +23,7 @@ NEARLY_FULL = 0.8  # of its memory limit, for a killed process to have run out; 
 TINY_NS = 15_000  # an operator with less self time does no arithmetic beyond moving its data
 CACHE_BYTES_PER_NS = 100  # assumed, not measured: 32 bytes a tick at 3 GHz. Newer cores' caches are quicker.
 GLUE_NS = 200_000  # a shorter stretch between two operators is the Python that calls the second
-LOOP_CALLS = 30  # of one tiny operator in one layer in one pass; no layer is written with so many
+LOOP_CALLS = 30  # of one tiny operator in one layer in one step's pass; no layer is written with so many
 TINY_CALL_NS = 250_000  # a model's call this short is mostly overhead
 MANY_CALLS = 512  # so many of those could have been batches
 FEWEST_OPERATORS = 150  # no step is quicker than the dispatch of this many, compiled or not
@@ -52,7 +52,8 @@ LEAST_TREND_STEPS = 12  # three for each quarter of the run, so that it has a me
 SLOW_STEP = 2  # times the median step
 DRIFT = 1.1  # from each quarter of the run to the next
 LEAST_SLOWDOWN = 0.3  # a machine's own speed drifts by up to this much
-GROWN = 2  # times as long in the last third of the steps as in the first
+GROWN = 2  # times as long in the last quarter of the steps as in the first
+LEAST_OF_A_RISE = 0.1  # in each quarter; linear growth has a third there, and quadratic at least a sixth
 
 # Waste in the model
 SPARSE = 20  # rows of a table for each that a step uses, or slices of a tensor

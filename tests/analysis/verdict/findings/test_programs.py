@@ -39,6 +39,7 @@ SLOW = {
     "loop_over_a_cell": ("dispatch-bound", "recur"),
     "loop_in_place": ("dispatch-bound", "clip_each"),
     "loop_that_opens_the_step": ("dispatch-bound", "decay_rows"),
+    "loop_in_some_steps": ("dispatch-bound", "penalise_each"),
     "loop_over_calls": ("dispatch-bound", "score_each"),
     "tiny_model": ("dispatch-bound", "update"),
     "loop_without_steps": ("dispatch-bound", "unroll"),

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.analysis.graph.operations import numbered
 from opscope.analysis.hardware.work import bytes_on_host
 from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.analysis.run.selection import Selection, names_of_kind, one_of, selected
@@ -98,14 +99,14 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
     in_backward = backward.contains(start)
     in_optimizer = (run.during(Phase.OPTIMIZER) - run.during(Phase.FORWARD)).contains(start)
     is_small = is_eager & (dur - lost - dispatch < 2 * TINY_NS)
+    step = (np.searchsorted(run.start, start, "right") - 1).clip(min=0)
+    passes = np.bincount(np.searchsorted(run.start, backward.start, "right"), minlength=len(run.start) + 1)[
+        1:
+    ]
     issued = is_small & ~in_backward & ~in_optimizer
-    weight = sample.weights.at(start)
-    kind = np.unique((name << 32 | layer) * issued, return_inverse=True)[1]
-    passes = max(
-        sample.weight.sum(), sample.weights.at(backward.start[moments.contains(backward.start)]).sum()
-    )
-    in_loop = issued & (np.bincount(kind, weight)[kind].round(3) >= LOOP_CALLS * round(passes, 3))
-    in_loop |= is_small & in_backward & np.isin(layer, layer[in_loop])
+    in_loop = issued & _repeats(numbered(step, name, layer, issued), passes[step])
+    place = numbered(step, layer)
+    in_loop |= is_small & in_backward & np.isin(place, place[in_loop])
     # Light steps have no operators. The first after them follows the start of its step, and what follows the
     # last before them calls one that was not recorded.
     window = np.searchsorted(run.examined.start, start, "right")
@@ -129,7 +130,17 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
         in_loop,
         np.where(is_glue(after, start), after, start),
         np.where(is_glue(end, until), until, end),
-        weight,
+        sample.weights.at(start),
+    )
+
+
+def _repeats(kind: Times, passes: Times) -> NDArray[np.bool_]:
+    """Whether a loop makes the calls of each kind. Each step is judged alone, as a loop may run in only some.
+
+    A few backward passes are micro-batches, each of which runs the model once. Many are themselves the loop.
+    """
+    return np.asarray(
+        np.bincount(kind)[kind] >= LOOP_CALLS * np.where(passes < LOOP_CALLS, passes.clip(1), 1)
     )
 
 

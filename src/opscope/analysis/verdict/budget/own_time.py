@@ -121,18 +121,20 @@ class OwnTime:
         # A server's request reaches beyond its step.
         between = moments - run.cover(slice(None))
         # A step that is unusual only for its wait for a CPU does the same work as the others of its group.
-        is_alike, whole = np.ones_like(known), moments
-        is_alike[run.unusual(moments, run.in_line_somewhere)] = False
+        does_more, whole = np.zeros_like(known), moments
+        does_more[run.unusual(moments, run.in_line_somewhere)] = True
         for own in np.unique(key)[::-1]:
             steps = key == own
             part = moments & run.cover(steps)
             moments -= part
+            # The worst step is often the only detailed one of the unusual, since detail slows it.
+            alike = (group == group[steps][0]) & (does_more == does_more[steps].any())
             if (lenders := known & steps).any():
                 found = self._estimate(part, steps, part & run.examined, lenders, in_model)
-            elif is_alike[steps].all() and (lenders := known & is_alike & (group == group[steps][0])).any():
+            elif (lenders := known & alike).any():
                 found = self._estimate(part, steps, whole & run.cover(lenders), lenders, in_model)
             else:
-                found = self._unexamined(part, in_model, is_unknown=bool(group[steps][0] < 0))
+                found = self._unexamined(part, in_model)
             is_once = bool(rarity[steps][0] == 2)
             entries += [replace(e, is_once=e.is_once or is_once) for e in scaled(found, run.scale(part))]
         return entries + self._by_samples(between, in_model, not self.run.examined)
@@ -143,7 +145,7 @@ class OwnTime:
         """For one phase of some steps of one kind. `close` is that phase in the examined steps `lenders`."""
         run = self.run
         if not close:
-            return self._unexamined(moments, in_model, is_unknown=False)
+            return self._unexamined(moments, in_model)
         rest = moments - close
         found = self._split(close, rest, in_model)
         if not rest:
@@ -183,10 +185,10 @@ class OwnTime:
         rest = scaled(rest, min(left / max(time_of(rest), 1), light / whole))
         return calling + rest + spread(Cause.CPU, round(left - time_of(rest)), [])
 
-    def _unexamined(self, moments: Intervals, in_model: bool, is_unknown: bool) -> list[Entry]:
+    def _unexamined(self, moments: Intervals, in_model: bool) -> list[Entry]:
         """Stacks show a wait, and whose code ran. They cannot show what a model's operators did."""
         found = self._by_samples(moments, in_model, True)
-        if not (in_model and is_unknown):
+        if not in_model:
             return found
         guessed = (Cause.ARITHMETIC, Cause.DISPATCH)
         return [replace(own, cause=Cause.UNRECORDED) if own.cause in guessed else own for own in found]

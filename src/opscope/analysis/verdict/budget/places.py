@@ -39,13 +39,15 @@ class Part(NamedTuple):
 
 def parts_of(budget: Budget) -> list[Part]:
     """The largest first."""
-    groups: defaultdict[tuple[Cause, int | None, str | None, bool], list[Entry]] = defaultdict(list)
+    groups: defaultdict[tuple[Cause, int | None, str | None, bool, bool], list[Entry]] = defaultdict(list)
     for entry in budget.entries:
-        # An optimizer's dispatch has another fix than the model's, and a restart another than a batch.
+        # The dispatch of a loop, an optimizer and a model each have their own fix. So does a restart.
         is_update = entry.cause == Cause.DISPATCH and entry.in_optimizer
-        groups[entry.cause, entry.rank, entry.call, is_update or entry.is_restart].append(entry)
+        groups[entry.cause, entry.rank, entry.call, entry.in_loop, is_update or entry.is_restart].append(
+            entry
+        )
     found = []
-    for (cause, rank, call, _), entries in groups.items():
+    for (cause, rank, call, *_), entries in groups.items():
         here = Where(rank=budget.run.process.rank if rank is None else rank)
         for _ in range(0 if cause == Cause.ARITHMETIC else _MOST_PLACES):
             part = _heaviest(budget, Part(cause, entries, here))

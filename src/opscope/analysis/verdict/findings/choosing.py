@@ -77,8 +77,7 @@ def _is_a_small_fault(budget: Budget, part: Part) -> bool:
         return False
     functions = budget.run.store.dimensions.functions
     is_users = any(own[:2] == part.where[:2] and own.origin == Origin.USER for own in functions)
-    in_loop = 2 * time_of(entry for entry in part.entries if entry.in_loop) > time_of(part.entries)
-    return is_users and (part.cause != Cause.DISPATCH or in_loop)
+    return is_users and (part.cause != Cause.DISPATCH or part.entries[0].in_loop)
 
 
 def _large(budget: Budget, parts: list[Part]) -> Iterator[tuple[Part, float]]:

@@ -1,9 +1,10 @@
-"""How the steps differ from each other: the slowest ones, a drift over the run, and a server's requests."""
+"""How the steps differ from each other: slow ones, a change of pace, a drift, and a server's requests."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from opscope.analysis.run.machine_load import without_interruptions
 from opscope.analysis.run.phases import read_detail
 from opscope.analysis.run.stages import find_stages, stage_of_steps
 from opscope.analysis.run.step_parts import PARTS
@@ -22,23 +23,10 @@ _WORDS = {"gc": "garbage collection", "compile": "compiling", "other": "code out
 
 def observe(budget: Budget) -> Iterator[str]:
     run = budget.run
-    dur = run.steps.true_dur[run.steps.steady]
-    slow = dur > thresholds.SLOW_STEP * np.median(dur)
-    if (
-        len(dur) >= thresholds.LEAST_TREND_STEPS
-        and not run.trains
-        and "decode" in find_stages(run.store, run.steps)
-    ):
-        slow &= stage_of_steps(run.store, run.steps)[run.steps.steady] == "decode"  # a prefill is meant to be
-    if len(dur) >= thresholds.LEAST_TREND_STEPS and slow.any():
-        usual = dur <= np.median(dur)
-        means = (format_time(float(dur[own].mean()) / 1000) for own in (slow, usual))
-        times = " on average against ".join(means)
-        first = int(run.steps.number[run.steps.steady][(dur * slow).argmax()])
-        subject = f"{counted(int(slow.sum()), 'slow step')} ({times}; the slowest is step {first})"
-        yield f"{subject}: {_difference(run, slow, usual)[0]}"
+    if len(run.start) >= thresholds.LEAST_TREND_STEPS:
+        yield from _unlike_steps(run)
     if run.stepping_tracks[1:] and not run.trains:
-        waiting, each = time_of(own for own in budget.entries if not own.needs_a_cpu), 1000 * len(dur)
+        waiting, each = time_of(own for own in budget.entries if not own.needs_a_cpu), 1000 * len(run.start)
         yield (
             f"A request takes {format_time(budget.total / each)} on average: {format_time(waiting / each)} "
             f"of waiting and {format_time((budget.total - waiting) / each)} of work."
@@ -48,6 +36,50 @@ def observe(budget: Budget) -> Iterator[str]:
         yield f"The budget leaves out the {format_share(share)} of the time spent waiting for requests."
 
 
+def _unlike_steps(run: Run) -> Iterator[str]:
+    """A change of pace, and the steps that are slow for their part of the run."""
+    dur, number = run.steps.true_dur[run.steps.steady], run.steps.number[run.steps.steady]
+    stretches = [np.ones(len(dur), np.bool_)]
+    if change := _change_of_pace(dur - _in_line(run)):
+        stretches = [np.arange(len(dur)) < change, np.arange(len(dur)) >= change]
+        quick, slow = sorted(stretches, key=lambda own: float(np.median(dur[own])))
+        its, others = (format_time(float(np.median(dur[own])) / 1000) for own in (slow, quick))
+        when, other = ("From step {} on", "before") if slow[-1] else ("Until step {}", "afterwards")
+        subject = f"{when.format(number[change])}, steps take {its} at the median, against {others} {other}"
+        yield f"{subject}: {_difference(run, slow, quick)[0]}"
+    can_be_slow = np.ones(len(dur), np.bool_)
+    if not run.trains and "decode" in find_stages(run.store, run.steps):  # a prefill is meant to be slow
+        can_be_slow = stage_of_steps(run.store, run.steps)[run.steps.steady] == "decode"
+    for stretch in stretches:
+        pace = np.median(dur[stretch])
+        slow, usual = stretch & (dur > thresholds.SLOW_STEP * pace) & can_be_slow, stretch & (dur <= pace)
+        if slow.any():
+            times = " on average against ".join(
+                format_time(float(dur[own].mean()) / 1000) for own in (slow, usual)
+            )
+            slowest = number[(dur * slow).argmax()]
+            subject = f"{counted(int(slow.sum()), 'slow step')} ({times}; the slowest is step {slowest})"
+            yield f"{subject}: {_difference(run, slow, usual)[0]}"
+
+
+def _change_of_pace(dur: np.ndarray) -> int | None:
+    """The first step after a sudden and lasting change, if there is one."""
+    count, near = len(dur), thresholds.LEAST_TREND_STEPS
+    if count < 2 * near:
+        return None
+    # The split that leaves the least variance on its two sides.
+    logs, before = np.log(np.maximum(dur, 1)), np.arange(near, count - near + 1)
+    sums = np.cumsum(logs - logs.mean())[before - 1]
+    at = int(before[(sums**2 / (before * (count - before))).argmax()])
+    lasting = np.median(logs[at:]) - np.median(logs[:at])
+    sudden = np.median(logs[at : at + near]) - np.median(logs[at - near : at])
+    return at if min(abs(lasting), sudden * np.sign(lasting)) >= np.log(thresholds.SLOW_STEP) else None
+
+
+def _in_line(run: Run) -> np.ndarray:
+    return without_interruptions(run.store, run.steps).waiting_for_cpu[run.steps.steady]
+
+
 def find_slowdown(budget: Budget) -> Finding | None:
     """Its gain is 0 where the drift is small, or is more work. That makes it an observation."""
     run = budget.run
@@ -55,7 +87,7 @@ def find_slowdown(budget: Budget) -> Finding | None:
     if len(dur) < thresholds.LEAST_TREND_STEPS:
         return None
     quarter = np.arange(len(dur)) * 4 // len(dur)
-    queued = run.in_line
+    queued = _in_line(run)
     paces, own_paces, quick_paces = (
         np.array([np.quantile(times[quarter == own], rank) for own in range(4)])
         for times, rank in ((dur, 0.5), (dur - queued, 0.5), (dur, 0.25))
@@ -84,7 +116,8 @@ def _difference(run: Run, slow: np.ndarray, usual: np.ndarray) -> tuple[str, Whe
     excess = {
         part: run.part(part)[slow].mean() - run.part(part)[usual].mean() for part in (*PARTS, "gc", "compile")
     }
-    in_line = run.in_line[slow].mean() - run.in_line[usual].mean()
+    queued = _in_line(run)
+    in_line = queued[slow].mean() - queued[usual].mean()
     if 2 * in_line > sum(excess[own] for own in PARTS):
         return f"{format_time(in_line / 1000)} more of waiting for a CPU.", Where()
     most = max(excess.values())

@@ -163,6 +163,23 @@ def case_loop_that_opens_the_step():
         update(optimizer, functional.cross_entropy(model(inputs), labels))
 
 
+def penalise_each(model, inputs):
+    total = 0
+    for row in inputs:
+        row = row[None].requires_grad_()
+        (gradient,) = torch.autograd.grad(model(row).sum(), row, create_graph=True)
+        total = total + gradient.square().sum()
+    return total
+
+
+def case_loop_in_some_steps():
+    model, (inputs, labels) = small_mlp(), batch(48, 32)
+    optimizer = sgd(model)
+    for step in range(40):
+        loss = functional.cross_entropy(model(inputs), labels)
+        update(optimizer, loss + penalise_each(model, inputs) if step % 5 == 4 else loss)
+
+
 @torch.no_grad()
 def score_each(model, rows):
     return [model(row).argmax().item() for row in rows]

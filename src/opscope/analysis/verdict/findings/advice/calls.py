@@ -10,7 +10,7 @@ from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause, time_of
-from opscope.analysis.verdict.budget.fixes import can_fuse
+from opscope.analysis.verdict.budget.fixes import can_fuse, what_goes
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings.advice.words import Words
 from opscope.analysis.verdict.findings.calls import package_of
@@ -44,11 +44,18 @@ def dispatch(words: Words) -> Finding:
     evidence = f"{counted(count, 'operator')} run in that time, most often {commonest}."
     evidence += f" {words.name} is called from {words.part.caller}." if words.part.caller else ""
     advises_compiling = False
+    can_compile = words.framework in _COMPILE and not words.run.during(Phase.COMPILE)
+    gone = what_goes(budget, words.part.entries)
+    in_loop = time_of(entry for entry in gone if entry.in_loop)
+    rest = time_of(entry for entry in gone if not (entry.in_loop or entry.in_optimizer))
     if budget.run.is_many_tiny_calls:
         advice = "Call the model on many inputs at once, as one batch."
-    elif 2 * time_of(entry for entry in words.part.entries if entry.in_loop) > time_of(words.part.entries):
+    elif 2 * in_loop > time_of(gone):
         advice = f"Replace the loop in or around {words.name} with operations on whole tensors."
-    elif words.framework not in _COMPILE or words.run.during(Phase.COMPILE) or is_mostly_dispatch(budget):
+        if rest >= thresholds.LEAST_OF_SEVERAL * budget.total:  # the gain counts that too
+            second = _COMPILE[words.framework] if can_compile else _LARGER_BATCH
+            advice += f" Then {second[0].lower()}{second[1:]}"
+    elif not can_compile or is_mostly_dispatch(budget):
         advice = _LARGER_BATCH
     else:
         advice, advises_compiling = _COMPILE[words.framework], True

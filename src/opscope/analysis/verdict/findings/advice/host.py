@@ -130,15 +130,10 @@ def _cheaper(words: Words) -> str | None:
     """A fix for the code itself, where the evidence shows one."""
     if not words.seen:
         return "Record with sampled stacks to see where."
-    each = words.run.per_step(cover_of(words.seen))
-    first, _, last = (float(own.mean()) if len(own) else 0 for own in np.array_split(each, 3))
-    is_each_step = np.count_nonzero(each[-(len(each) // 3) :]) >= max(
-        thresholds.LEAST_GROWTH_STEPS, len(each) / 6
-    )
-    if is_each_step and last > thresholds.GROWN * first > 0 and words.state != SampleState.WAITING:
+    if words.state != SampleState.WAITING and _keeps_growing(words):
         return (
-            "It takes longer with each step, so it goes through all that came before. Collect the pieces "
-            "in a list, and join or process them once after the loop."
+            "It takes longer with each step, as if it went through all that came before. Go through only "
+            "what the step needs, or collect the pieces and join them once after the loop."
         )
     if words.state == SampleState.PYTHON and not words.library() and not _is_in_libraries(words):
         return (
@@ -146,6 +141,19 @@ def _cheaper(words: Words) -> str | None:
             "whole arrays."
         )
     return None
+
+
+def _keeps_growing(words: Words) -> bool:
+    """From each quarter of the run to the next. Work that turns slow once rises between only some of them."""
+    run, stacks = words.run, {own.frames for own in words.seen}
+    # The finding's own samples may be those of the examined steps only.
+    seen = [own for own in run.samples.within(run.samples.tracks, run.moments) if own.frames in stacks]
+    quarters = np.array_split(run.per_step(cover_of(seen)), 4)
+    if np.count_nonzero(quarters[-1]) < max(thresholds.LEAST_GROWTH_STEPS, len(quarters[-1]) / 2):
+        return False
+    times = np.array([own.mean() for own in quarters])
+    is_steady = np.diff(times).min() > thresholds.LEAST_OF_A_RISE * (times[-1] - times[0])
+    return bool(is_steady and times[-1] > thresholds.GROWN * times[0])
 
 
 def _is_in_libraries(words: Words) -> bool:
