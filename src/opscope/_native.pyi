@@ -173,6 +173,7 @@ def set_step_alarm(done: int, /) -> None: ...
 def call_after_steps(count: int, callback: Callable[[], object], /) -> None:
     """Calls it once, unrecorded, on the thread that ends that step. `restart_steps` forgets it."""
 
+def step_bands() -> list[tuple[int, int, int, int, int]]: ...
 def newest_steps(count: int, /) -> bytes:
     """Five 64-bit integers each: its nanoseconds, and those of data, forward, backward and optimizer."""
 

@@ -1,6 +1,11 @@
 """The choice of detailed steps, on a simulated clock."""
 
+import itertools
+import math
+import random
 from collections import Counter
+
+import pytest
 
 from opscope.recording.session.detail_policy import (
     COST_OF_AN_EVENT,
@@ -9,25 +14,38 @@ from opscope.recording.session.detail_policy import (
     Level,
     Reading,
 )
+from opscope.recording.session.step_lengths import Band
 
 
 def simulate(
-    seconds, step_time=lambda now: 0.01, events=5000, held=lambda now: 0, is_sparing=True, start_events=0
+    seconds,
+    step_time=lambda now: 0.01,
+    events=5000,
+    held=lambda now: 0,
+    is_sparing=True,
+    start_events=0,
+    factor=lambda step: 1,
 ):
     """The start and the detail of each step."""
     now = Reading(0, 0, 0)
     policy, steps, next_poll, waiting = DetailPolicy(now, is_sparing), [], 0.1, None
     now = now._replace(events=start_events)
+    bands = {}
     while now.time < seconds:
         steps.append((now.time, policy.detail))
-        end = now.time + step_time(now.time)
+        end = now.time + (took := step_time(now.time) * factor(now.steps))
         now = now._replace(events=now.events + events * bool(policy.detail), tensor_bytes=held(now.time))
         while next_poll < end:
             before = policy.steps_to_wait
             policy.poll(now._replace(time=next_poll))
             waiting = waiting if policy.steps_to_wait == before else None
             next_poll += 0.1
-        now = now._replace(time=end, steps=now.steps + 1)
+        bands = {
+            number: Band(count, time, since + 1, gap) for number, (count, time, since, gap) in bands.items()
+        }
+        band = bands.get(number := int(2 * math.log2(took * 1e9)), Band(0, 0, now.steps + 1, 0))
+        bands[number] = Band(band.steps + 1, band.time + round(took * 1e9), 0, band.since)
+        now = now._replace(time=end, steps=now.steps + 1, bands=bands)
         if policy.steps_to_wait and (waiting := (waiting or policy.steps_to_wait) - 1) == 0:
             policy.at_step_end(now)
     return steps
@@ -35,6 +53,10 @@ def simulate(
 
 def detailed(steps, start, end):
     return [number for number, (time, detail) in enumerate(steps) if detail and start <= time < end]
+
+
+def longest_window(details):
+    return max(len(list(own)) for is_detailed, own in itertools.groupby(details, bool) if is_detailed)
 
 
 def test_a_short_run_is_detailed_and_has_shapes_in_its_later_half_whenever_it_ends():
@@ -89,3 +111,33 @@ def test_steps_of_a_new_length_get_detail_however_little_is_saved_up():
 def test_a_length_that_comes_back_earns_no_more_than_the_allowance():
     steps = simulate(600, lambda now: 0.01 if now % 4 < 2 else 0.03, events=100_000)
     assert len(detailed(steps, 20, 600)) <= 10
+
+
+@pytest.mark.parametrize("length", [20, 100], ids=["brief", "overdue"])
+def test_rare_slow_steps_that_come_late_at_a_fixed_distance_cost_one_short_window(length):
+    steps = simulate(200, factor=lambda step: length if step > 3000 and step % 101 == 0 else 1)
+    chosen = detailed(steps, 30, 200)
+    assert any(number % 101 == 0 and number - 1 in chosen for number in chosen)
+    assert longest_window(detail for _, detail in steps[3000:]) < 50
+
+
+def test_rare_slow_steps_that_come_at_random_are_waited_for():
+    slow = set(random.Random(0).sample(range(3000, 20_000), 170))
+    chosen = detailed(simulate(200, events=2000, factor=lambda step: 20 if step in slow else 1), 30, 200)
+    assert slow.intersection(chosen) and len(chosen) < 600
+
+
+def test_a_search_for_steps_that_never_come_again_ends():
+    policy, band = DetailPolicy(Reading(0, 0, 0), True), Band(1000, 10**10, 0, 1)
+    now = Reading(10, 1003, 10**7, bands={46: band, 60: Band(3, 3 * 10**9, 5, 10)})
+    details = []
+    for step in range(5000):
+        now = now._replace(time=now.time + 0.01, steps=now.steps + 1)
+        if not policy.steps_to_wait or not step:
+            policy.poll(now)
+        elif policy.steps_to_wait == 1:
+            policy.at_step_end(now)
+        else:
+            policy.steps_to_wait -= 1
+        details.append(policy.detail)
+    assert 1000 < longest_window(details) < 1200

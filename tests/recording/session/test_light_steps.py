@@ -144,3 +144,21 @@ def test_steps_without_any_operator_go_light_too(tmp_path):
     """
     detail = opscope.load(record(tmp_path, source).capture).stats()["detail"]
     assert 0 < detail["detailed_steps"] < detail["steps"] - 100
+
+
+def test_rare_slow_steps_that_begin_after_the_detailed_start_are_explained(tmp_path):
+    program = """
+import torch
+torch.set_num_threads(1)
+model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(12)))
+optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.ones(4, 8)
+large = torch.ones(80_000, 8)
+for step in range(6000):
+    model(large if step > 3000 and step % 97 == 0 else x).mean().mul(0).backward()
+    optimizer.step()
+"""
+    trace = opscope.load(record(tmp_path, program).capture)
+    steps = trace.stats("step")
+    assert not all(row["detailed"] for row in steps[:3000])
+    assert any(row["detailed"] for row in steps[3001:] if row["step"] % 97 == 0)
+    assert sum(row["share"] for row in trace.explain().budget if row["cause"] == "unrecorded") < 0.1

@@ -3,13 +3,17 @@
 A run starts detailed. Once that has used up its first allowance, detail comes in short windows, paid for
 from an allowance that grows with the square root of the time. A change in the program earns a window early.
 Steps of a length that no window has seen get one at once, since no other detailed step can stand for them.
+If they are rare, it waits for one of them.
 All times here are seconds.
 """
 
 import math
 import random
 from enum import IntEnum
+from types import MappingProxyType
 from typing import NamedTuple
+
+from opscope.recording.session.step_lengths import Bands, Search, StepLengths
 
 COST_OF_AN_EVENT = 0.35e-6
 FIRST_ALLOWANCE = 0.5
@@ -25,6 +29,7 @@ _LONGEST_OVERRUN = 0.25  # the cost that a window may run up while it waits for 
 _COST_WITHOUT_STEPS, _LONGEST_WITHOUT_STEPS = 0.005, 2.0  # either ends a window that no step will
 _SLOWER = 1.3
 _SECONDS_OF_NEW_PACE, _MOST_STEPS_OF_NEW_PACE = 0.05, 24  # the window for a new length of step
+_LONGEST_DELAY = 2.0  # of a window that waits for a rare step; no other opens meanwhile
 _MORE_MEMORY = 1.05, 1 << 20  # a factor and bytes
 _DENSE_SAMPLING = 10
 _SAMPLING_SHARE, _SAMPLING_SHARE_OF_SLOW_STEP = 0.002, 0.03
@@ -45,6 +50,7 @@ class Reading(NamedTuple):
     other_cost: float = 0  # of the engines' profilers, of switching, and of the gauges in detailed steps
     tensor_bytes: int = 0
     is_server: bool = False  # several threads take steps
+    bands: Bands = MappingProxyType({})
 
     @property
     def cost(self) -> float:
@@ -74,6 +80,9 @@ class DetailPolicy:
         # Each differs from the others by `_SLOWER`, so a run has few, and their windows cost little.
         self._paces_seen: list[float] = []
         self._new_pace: float | None = None
+        self._lengths = StepLengths()
+        self._search: Search | None = None
+        self._opened_at_a_step = False
         self._recent_bytes: list[int] = []
         self._known_bytes: int | None = None
         self._is_new = self._was_overdue = False
@@ -90,7 +99,13 @@ class DetailPolicy:
 
     def at_step_end(self, now: Reading) -> None:
         self.steps_to_wait = None
-        if self._plan:
+        if self.detail is Level.LIGHT:
+            self._opened_at_a_step = True
+        elif self._went_light and self._opened_at_a_step:
+            self._lengths.note_window(self._opened.bands, now.bands)
+        if self._search:
+            self._go_on_searching(self._search, now)
+        elif self._plan:
             detail, self.steps_to_wait = self._plan.pop(0)
             self._switch(detail, now)
         elif self.detail is Level.SHAPES and self._is_busy(self._stepped_or_start(now), now):
@@ -101,7 +116,7 @@ class DetailPolicy:
             self.steps_to_wait = max(now.steps - self._start.steps - 1, 1)
 
     def stop_sparing(self) -> None:
-        self.is_sparing, self._plan, self.steps_to_wait = False, [], 1
+        self.is_sparing, self._plan, self._search, self.steps_to_wait = False, [], None, 1
         self.detail = max(self.detail, Level.OPERATORS)
 
     def sample_period(self, now: float, cost_of_a_sample: float) -> float:
@@ -141,11 +156,20 @@ class DetailPolicy:
     def _watch_window(self, now: Reading) -> None:
         cost, age = now.cost - self._opened.cost, now.time - self._opened.time
         has_enough = cost > _COST_WITHOUT_STEPS or age > _LONGEST_WITHOUT_STEPS
-        if cost > _LONGEST_OVERRUN or (has_enough and self._is_overdue(now)):
+        if cost > _LONGEST_OVERRUN or (has_enough and self._is_overdue(now) and not self._search):
             self._cut(now)
 
+    def _go_on_searching(self, search: Search, now: Reading) -> None:
+        if not search.checks or self._lengths.is_covered(search.band):
+            self._cut(now)
+        else:
+            self._search, self.steps_to_wait = search._replace(checks=search.checks - 1), search.stride
+            self._switch(Level.OPERATORS, now)
+
     def _cut(self, now: Reading) -> None:
-        self._plan, self.steps_to_wait = [], None
+        if self._search:
+            self._lengths.give_up(self._search.band)
+        self._plan, self._search, self.steps_to_wait = [], None, None
         self._switch(Level.LIGHT, now)
 
     def _consider_window(self, now: Reading) -> None:
@@ -153,15 +177,19 @@ class DetailPolicy:
         earned = LATER_ALLOWANCE * self._share * math.sqrt(now.time - self._went_light.time)
         # What is new may borrow as much again, and the price of one window.
         saved = earned - (now.cost - self._went_light.cost) + (earned + self._price) * self._is_new
-        if self._plan and not self._is_overdue(now):
+        if (self._plan or self._search) and not self._is_overdue(now):
             return
+        self._search = None
         new_pace, self._new_pace = self._new_pace if not self._is_overdue(now) else None, None
+        if not (new_pace or self._is_overdue(now)) and self._starts_a_search(now):
+            return
         if saved < self._price and not self._plan and not new_pace:
             return
         with_shapes = self._is_new or new_pace or self._windows % _WINDOWS_PER_SHAPES == 0
         self._windows, self._is_new = self._windows + 1, False
         if self._is_overdue(now):
             self._plan, self.steps_to_wait = [(Level.LIGHT, None)], _STEPS_PER_WINDOW
+            self._opened_at_a_step = False
             self._switch(Level.SHAPES if with_shapes else Level.OPERATORS, now)
             return
         steps = _STEPS_PER_WINDOW_OF_SERVER if now.is_server else _STEPS_PER_WINDOW
@@ -170,6 +198,12 @@ class DetailPolicy:
             self._paces_seen.append(new_pace)
             steps = max(steps, min(int(_SECONDS_OF_NEW_PACE / new_pace), _MOST_STEPS_OF_NEW_PACE))
         self._plan, self.steps_to_wait = [(Level.OPERATORS, steps), *shapes, (Level.LIGHT, None)], 1
+
+    def _starts_a_search(self, now: Reading) -> bool:
+        search = self._lengths.next_search(now.bands)
+        if search and (search.delay - 1) * (self._step_time or 0) <= _LONGEST_DELAY:
+            self._search, self.steps_to_wait = search, search.delay
+        return bool(self._search)
 
     def _switch(self, detail: Level, now: Reading) -> None:
         if self.detail is Level.LIGHT:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from opscope import _native
 from opscope.recording.session.detail_policy import DetailPolicy, Level, Reading
+from opscope.recording.session.step_lengths import Band
 
 _SECOND = 1e9
 
@@ -79,4 +80,5 @@ class PolicyDriver:
             (self._engine_cost() + self.switching_cost + _native.cost_of_turn_readings()) / _SECOND,
             _native.tensor_bytes(),
             _native.steps_in_several_threads(),
+            {number: Band(*rest) for number, *rest in _native.step_bands()},
         )

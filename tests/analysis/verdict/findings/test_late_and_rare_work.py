@@ -65,7 +65,7 @@ def test_work_that_turns_slow_once_is_not_said_to_keep_growing(times, grows):
 
 
 def calling(count_of, passes=1):
-    """Each step makes `count_of(step)` tiny calls of one operator in each of its passes, and one large one."""
+    """Each step makes `count_of(step)` tiny calls of one operator in each pass, and one large call."""
     run, now = Recording(info={"options": {}}), 0
     for step in range(161):
         began = now

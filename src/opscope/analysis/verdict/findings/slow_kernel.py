@@ -90,7 +90,8 @@ def _recurring(steady: SteadyWork, by_type: dict[str, _Slow]) -> dict[str, _Slow
     store, steps = steady.budget.run.store, steady.budget.run.steps
     warm_up = Selection({steps.process: (int(steps.start[0]), steps.steady_window[0])})
     rows = store.rows(
-        f"""WITH steady AS (SELECT name, detail, layer, dur FROM ({outermost_calls(store, steady.selection)})),
+        f"""WITH
+            steady AS (SELECT name, detail, layer, dur FROM ({outermost_calls(store, steady.selection)})),
             means AS (SELECT name, detail, layer, avg(dur) AS mean FROM steady GROUP BY ALL),
             calls AS (
                 SELECT *, true AS is_steady FROM steady UNION ALL
