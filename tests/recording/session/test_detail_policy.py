@@ -118,7 +118,7 @@ def test_rare_slow_steps_that_come_late_at_a_fixed_distance_cost_one_short_windo
     steps = simulate(200, factor=lambda step: length if step > 3000 and step % 101 == 0 else 1)
     chosen = detailed(steps, 30, 200)
     assert any(number % 101 == 0 and number - 1 in chosen for number in chosen)
-    assert longest_window(detail for _, detail in steps[3000:]) < 50
+    assert longest_window(detail for _, detail in steps[3000:]) < 10
 
 
 def test_rare_slow_steps_that_come_at_random_are_waited_for():
@@ -140,4 +140,4 @@ def test_a_search_for_steps_that_never_come_again_ends():
         else:
             policy.steps_to_wait -= 1
         details.append(policy.detail)
-    assert 1000 < longest_window(details) < 1200
+    assert 1000 < longest_window(details) < 1300

@@ -13,7 +13,7 @@ from enum import IntEnum
 from types import MappingProxyType
 from typing import NamedTuple
 
-from opscope.recording.session.step_lengths import Bands, Search, StepLengths
+from opscope.recording.session.step_lengths import STEPS_OF_A_SEARCH, Bands, Search, StepLengths
 
 COST_OF_AN_EVENT = 0.35e-6
 FIRST_ALLOWANCE = 0.5
@@ -160,10 +160,11 @@ class DetailPolicy:
             self._cut(now)
 
     def _go_on_searching(self, search: Search, now: Reading) -> None:
-        if not search.checks or self._lengths.is_covered(search.band):
+        waited = now.steps - self._opened.steps if self.detail else 0
+        if waited >= search.most_steps or self._lengths.is_covered(search.band):
             self._cut(now)
         else:
-            self._search, self.steps_to_wait = search._replace(checks=search.checks - 1), search.stride
+            self.steps_to_wait = max(STEPS_OF_A_SEARCH, waited // 4)
             self._switch(Level.OPERATORS, now)
 
     def _cut(self, now: Reading) -> None:
@@ -179,7 +180,6 @@ class DetailPolicy:
         saved = earned - (now.cost - self._went_light.cost) + (earned + self._price) * self._is_new
         if (self._plan or self._search) and not self._is_overdue(now):
             return
-        self._search = None
         new_pace, self._new_pace = self._new_pace if not self._is_overdue(now) else None, None
         if not (new_pace or self._is_overdue(now)) and self._starts_a_search(now):
             return
@@ -189,7 +189,7 @@ class DetailPolicy:
         self._windows, self._is_new = self._windows + 1, False
         if self._is_overdue(now):
             self._plan, self.steps_to_wait = [(Level.LIGHT, None)], _STEPS_PER_WINDOW
-            self._opened_at_a_step = False
+            self._search, self._opened_at_a_step = None, False
             self._switch(Level.SHAPES if with_shapes else Level.OPERATORS, now)
             return
         steps = _STEPS_PER_WINDOW_OF_SERVER if now.is_server else _STEPS_PER_WINDOW

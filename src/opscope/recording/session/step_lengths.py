@@ -9,8 +9,7 @@ from typing import NamedTuple
 _LEAST_SHARE = 0.05  # of the time; `explain` warns once unknown steps have a tenth
 _LEAST_COUNT = 3  # fewer may never come again
 _TRIES = 3  # times their mean distance; 95% of random arrivals come within that
-_CHECKS = 8  # for each such distance
-_LEAST_STEPS = 3  # the expected one, and one on each side
+STEPS_OF_A_SEARCH = 3  # at least: the expected one, and one on each side
 
 
 class Band(NamedTuple):
@@ -30,8 +29,7 @@ class Search(NamedTuple):
 
     band: int
     delay: int  # the steps until it opens
-    stride: int  # the steps between two checks
-    checks: int
+    most_steps: int
 
 
 class StepLengths:
@@ -60,6 +58,5 @@ class StepLengths:
         if band.steps < _LEAST_COUNT or time < _LEAST_SHARE * sum(own.time for own in bands.values()):
             return None
         mean_distance = sum(own.steps for own in bands.values()) // band.steps
-        stride = max(mean_distance // _CHECKS, _LEAST_STEPS)
-        delay = (-band.since - _LEAST_STEPS) % band.distance + 1
-        return Search(number, delay, stride, _TRIES * mean_distance // stride + 1)
+        delay = (-band.since - STEPS_OF_A_SEARCH) % band.distance + 1
+        return Search(number, delay, _TRIES * mean_distance)
