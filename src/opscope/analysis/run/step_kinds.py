@@ -23,6 +23,7 @@ _SAME_LENGTH = 1.25  # the lengths of one kind lie within this factor
 _LIKE_LENGTH = 1.5  # a kind with no known step borrows those of another, if their lengths are this close
 _NEIGHBOURS = 15  # a step's length is the median of so many around it, which takes out the noise,
 _OWN_LENGTH = 2  # unless its own is this many times longer or shorter
+_MOST_SLOWED = 2  # by detail, for a step of nothing but tiny operators
 _SHAPES = 4  # the commonest inputs each make a kind, and the rest make one more
 
 Chosen = NDArray[np.bool_]
@@ -163,7 +164,7 @@ def _groups(store: Store, steps: Steps, known: Chosen) -> Times:
     names = stage_of_steps(store, steps)[steps.steady]
     stage = (names == "prefill") + 2 * (names == "decode")
     dur = (steps.true_dur - steps.preempted)[steps.steady]
-    length = _log_lengths(dur, stage)
+    length, is_rare = _log_lengths(dur, stage)
     band = np.round((length - np.median(length)) / np.log(_SAME_LENGTH)).astype(np.int64)
     shape, part = _shapes(store, steps)[steps.steady], steps.part_of_run[steps.steady]
     traits = np.array([stage, band - band.min(), shape, part])
@@ -175,8 +176,12 @@ def _groups(store: Store, steps: Steps, known: Chosen) -> Times:
     # the preemptions, that wait is only an estimate, since one reading may cover several steps.
     queued = without_interruptions(store, steps).waiting_for_cpu[steps.steady]
     at_most = np.maximum((steps.dur - steps.preempted)[steps.steady], 1)
-    own = _log_lengths(dur * np.maximum(steps.dur[steps.steady] - queued, 0) / at_most, stage)
-    least, most = (np.bincount(kind, logs) / np.bincount(kind) for logs in (np.minimum(own, length), length))
+    own, _ = _log_lengths(dur * np.maximum(steps.dur[steps.steady] - queued, 0) / at_most, stage)
+    # What detail costs was measured on the usual steps. A rare one may have far more operators, or fewer.
+    is_unsure = is_rare & steps.detailed[steps.steady] & (not steps.detailed.all())
+    longest = np.where(is_unsure, np.log(at_most), length)
+    shortest = np.minimum(own, longest - np.log(_MOST_SLOWED) * is_unsure)
+    least, most = (np.bincount(kind, logs) / np.bincount(kind) for logs in (shortest, longest))
     apart = np.maximum(least[:, None] - most[lenders], least[lenders] - most[:, None]).clip(0)
     stage, _, shape, part = traits[:, first]
     distance = apart / np.log(_SAME_LENGTH) + (shape[:, None] != shape[lenders])
@@ -187,13 +192,15 @@ def _groups(store: Store, steps: Steps, known: Chosen) -> Times:
     return np.asarray(np.where(np.isfinite(distance.min(1)), distance.argmin(1), -1)[kind])
 
 
-def _log_lengths(dur: Times | NDArray[np.float64], stage: Times) -> NDArray[np.float64]:
+def _log_lengths(dur: Times | NDArray[np.float64], stage: Times) -> tuple[NDArray[np.float64], Chosen]:
+    """Each step's, and whether it is far from those of its neighbours."""
     own = np.log(np.maximum(dur, 1))
     usual = np.zeros_like(own)
     for number in np.unique(stage):
         padded = np.pad(own[stage == number], _NEIGHBOURS // 2, "reflect")
         usual[stage == number] = np.median(sliding_window_view(padded, _NEIGHBOURS), 1)
-    return np.where(abs(own - usual) > np.log(_OWN_LENGTH), own, usual)
+    is_rare = abs(own - usual) > np.log(_OWN_LENGTH)
+    return np.where(is_rare, own, usual), is_rare
 
 
 def _shapes(store: Store, steps: Steps) -> Times:

@@ -116,8 +116,8 @@ def test_a_wait_for_a_cpu_in_a_checkpoint_does_not_explain_a_slow_step():
     assert "2.00 ms more of forward" in said
 
 
-def rare_backward(detailed):
-    """Every fifth step has a long backward pass of tiny operators. Detail makes that a tenth longer."""
+def rare_backward(detailed, slowed=11):
+    """Every fifth step has a long backward pass of tiny operators. Each takes 10 us, or `slowed` with detail."""
     run, now, was_detailed = Recording(info={"options": {}}), 0, True
     for step in range(60):
         began = now
@@ -130,7 +130,7 @@ def rare_backward(detailed):
             run.span("aten::mm", now, now + 1000)
         now += 1000
         if step % 5 == 4:
-            each = 11 if was_detailed else 10
+            each = slowed if was_detailed else 10
             run.phase(Phase.BACKWARD, now, now + 1000 * each)
             run.sample("main:4", now, 1000 * each, SampleState.OPERATOR)
             for index in range(1000 * was_detailed):
@@ -142,6 +142,11 @@ def rare_backward(detailed):
 
 def test_one_detailed_step_stands_for_the_rare_steps_like_it_though_it_is_the_slowest():
     assert shares(rare_backward({0, 1, 2, 29})) == pytest.approx(shares(rare_backward(range(60))), abs=0.03)
+
+
+def test_it_does_so_too_where_detail_nearly_doubles_it_and_costs_the_usual_steps_nothing():
+    found = shares(rare_backward({0, 1, 2, 29}, slowed=19))
+    assert "unrecorded" not in found
 
 
 def test_rare_steps_without_a_detailed_one_are_unknown():
