@@ -65,9 +65,10 @@ def unknown_note(sample: Sample) -> str | None:
     if sample.unknown_share < LEAST_UNKNOWN:
         return None
     steps, unknown = sample.steps, sample.unknown
+    length = float(np.average(steps.true_dur[unknown], weights=steps.stands_for[unknown]))
     return (
         f"No detailed step is like {counted(round(steps.stands_for[unknown].sum()), 'step')} of about "
-        f"{format_time(float(np.median(steps.true_dur[unknown])) / 1000)}, from step "
+        f"{format_time(length / 1000)}, from step "
         f"{steps.number[unknown][0]:,} on. They take {format_share(sample.unknown_share)} of the time, and "
         "their operators and layers are unknown. Record some of them with --steps, or all with --detail all."
     )

@@ -117,7 +117,7 @@ def test_a_wait_for_a_cpu_in_a_checkpoint_does_not_explain_a_slow_step():
 
 
 def rare_backward(detailed, slowed=11):
-    """Every fifth step has a long backward pass of tiny operators. Each takes 10 us, or `slowed` with detail."""
+    """Every fifth step has a backward pass of many operators. Each takes 10 us, or `slowed` with detail."""
     run, now, was_detailed = Recording(info={"options": {}}), 0, True
     for step in range(60):
         began = now
