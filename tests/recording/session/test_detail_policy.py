@@ -127,8 +127,14 @@ def test_rare_slow_steps_that_come_at_random_are_waited_for():
     assert slow.intersection(chosen) and len(chosen) < 600
 
 
+def test_slow_steps_of_the_detailed_start_are_not_searched_for():
+    steps = simulate(100, factor=lambda step: 20 if step < 100 and step % 10 == 0 else 1)
+    assert longest_window(detail for _, detail in steps[1000:]) < 10
+
+
 def test_a_search_for_steps_that_never_come_again_ends():
     policy, band = DetailPolicy(Reading(0, 0, 0), True), Band(1000, 10**10, 0, 1)
+    policy.poll(Reading(1, 0, 10**7))
     now = Reading(10, 1003, 10**7, bands={46: band, 60: Band(3, 3 * 10**9, 5, 10)})
     details = []
     for step in range(5000):

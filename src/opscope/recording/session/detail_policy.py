@@ -3,8 +3,7 @@
 A run starts detailed. Once that has used up its first allowance, detail comes in short windows, paid for
 from an allowance that grows with the square root of the time. A change in the program earns a window early.
 Steps of a length that no window has seen get one at once, since no other detailed step can stand for them.
-If they are rare, it waits for one of them.
-All times here are seconds.
+If they are rare, it waits for one of them. All times here are seconds.
 """
 
 import math
@@ -181,7 +180,7 @@ class DetailPolicy:
         if (self._plan or self._search) and not self._is_overdue(now):
             return
         new_pace, self._new_pace = self._new_pace if not self._is_overdue(now) else None, None
-        if not (new_pace or self._is_overdue(now)) and self._starts_a_search(now):
+        if not (new_pace or self._is_overdue(now)) and self._starts_a_search(self._went_light, now):
             return
         if saved < self._price and not self._plan and not new_pace:
             return
@@ -199,8 +198,8 @@ class DetailPolicy:
             steps = max(steps, min(int(_SECONDS_OF_NEW_PACE / new_pace), _MOST_STEPS_OF_NEW_PACE))
         self._plan, self.steps_to_wait = [(Level.OPERATORS, steps), *shapes, (Level.LIGHT, None)], 1
 
-    def _starts_a_search(self, now: Reading) -> bool:
-        search = self._lengths.next_search(now.bands)
+    def _starts_a_search(self, went_light: Reading, now: Reading) -> bool:
+        search = self._lengths.next_search(went_light.bands, now.bands)
         if search and (search.delay - 1) * (self._step_time or 0) <= _LONGEST_DELAY:
             self._search, self.steps_to_wait = search, search.delay
         return bool(self._search)

@@ -48,15 +48,23 @@ class StepLengths:
     def is_covered(self, number: int) -> bool:
         return number in self._covered
 
-    def next_search(self, bands: Bands) -> Search | None:
-        """Most such steps come at a fixed distance, so it opens just before the next is due."""
-        times = {number: band.time for number, band in bands.items() if number not in self._covered}
-        if not times:
+    def next_search(self, start: Bands, now: Bands) -> Search | None:
+        """Among the steps since the detailed `start`. Most rare ones come at a fixed distance, so it opens
+        just before the next is due.
+        """
+        later = {number: _less(band, start.get(number)) for number, band in now.items()}
+        times = {number: band.time for number, band in later.items() if number not in self._covered}
+        recurring = [number for number in times if later[number].steps >= _LEAST_COUNT]
+        if not recurring:
             return None
-        number = max(times, key=lambda own: times[own] * (bands[own].steps >= _LEAST_COUNT))
-        band, time = bands[number], sum(times.get(number + side, 0) for side in (-1, 0, 1))
-        if band.steps < _LEAST_COUNT or time < _LEAST_SHARE * sum(own.time for own in bands.values()):
+        number = max(recurring, key=times.__getitem__)
+        band, time = later[number], sum(times.get(number + side, 0) for side in (-1, 0, 1))
+        if time < _LEAST_SHARE * sum(own.time for own in now.values()):
             return None
-        mean_distance = sum(own.steps for own in bands.values()) // band.steps
+        mean_distance = sum(own.steps for own in later.values()) // band.steps
         delay = (-band.since - STEPS_OF_A_SEARCH) % band.distance + 1
         return Search(number, delay, _TRIES * mean_distance)
+
+
+def _less(band: Band, earlier: Band | None) -> Band:
+    return band._replace(steps=band.steps - earlier.steps, time=band.time - earlier.time) if earlier else band
