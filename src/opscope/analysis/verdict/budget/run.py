@@ -9,7 +9,7 @@ import numpy as np
 from opscope.analysis.run.device_waits import blocking_calls
 from opscope.analysis.run.device_work import DeviceWork, device_work
 from opscope.analysis.run.intervals import Intervals, Times, union
-from opscope.analysis.run.machine_load import measure_machine
+from opscope.analysis.run.machine_load import measure_machine, without_interruptions
 from opscope.analysis.run.phases import Phases, read_phases
 from opscope.analysis.run.preemptions import Preemptions, find_preemptions
 from opscope.analysis.run.selection import cover_of_spans, host_tracks, names_of_kind, one_of, with_helpers
@@ -271,6 +271,11 @@ class Run:
     def in_line(self) -> np.ndarray:
         """The nanoseconds that each step waited for a CPU."""
         return measure_machine(self.store, self.steps).waiting_for_cpu[self.steps.steady]
+
+    @cached_property
+    def own_in_line(self) -> np.ndarray:
+        """The part of `in_line` outside evaluation and checkpoints."""
+        return without_interruptions(self.store, self.steps).waiting_for_cpu[self.steps.steady]
 
     @cached_property
     def preemptions(self) -> Preemptions:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opscope.analysis.run.machine_load import without_interruptions
 from opscope.analysis.run.phases import read_detail
 from opscope.analysis.run.stages import find_stages, stage_of_steps
 from opscope.analysis.run.step_parts import PARTS
@@ -40,7 +39,7 @@ def _unlike_steps(run: Run) -> Iterator[str]:
     """A change of pace, and the steps that are slow for their part of the run."""
     dur, number = run.steps.true_dur[run.steps.steady], run.steps.number[run.steps.steady]
     stretches = [np.ones(len(dur), np.bool_)]
-    if change := _change_of_pace(dur - _in_line(run)):
+    if change := _change_of_pace(dur - run.own_in_line):
         stretches = [np.arange(len(dur)) < change, np.arange(len(dur)) >= change]
         quick, slow = sorted(stretches, key=lambda own: float(np.median(dur[own])))
         its, others = (format_time(float(np.median(dur[own])) / 1000) for own in (slow, quick))
@@ -76,10 +75,6 @@ def _change_of_pace(dur: np.ndarray) -> int | None:
     return at if min(abs(lasting), sudden * np.sign(lasting)) >= np.log(thresholds.SLOW_STEP) else None
 
 
-def _in_line(run: Run) -> np.ndarray:
-    return without_interruptions(run.store, run.steps).waiting_for_cpu[run.steps.steady]
-
-
 def find_slowdown(budget: Budget) -> Finding | None:
     """Its gain is 0 where the drift is small, or is more work. That makes it an observation."""
     run = budget.run
@@ -87,7 +82,7 @@ def find_slowdown(budget: Budget) -> Finding | None:
     if len(dur) < thresholds.LEAST_TREND_STEPS:
         return None
     quarter = np.arange(len(dur)) * 4 // len(dur)
-    queued = _in_line(run)
+    queued = run.own_in_line
     paces, own_paces, quick_paces = (
         np.array([np.quantile(times[quarter == own], rank) for own in range(4)])
         for times, rank in ((dur, 0.5), (dur - queued, 0.5), (dur, 0.25))
@@ -116,8 +111,7 @@ def _difference(run: Run, slow: np.ndarray, usual: np.ndarray) -> tuple[str, Whe
     excess = {
         part: run.part(part)[slow].mean() - run.part(part)[usual].mean() for part in (*PARTS, "gc", "compile")
     }
-    queued = _in_line(run)
-    in_line = queued[slow].mean() - queued[usual].mean()
+    in_line = run.own_in_line[slow].mean() - run.own_in_line[usual].mean()
     if 2 * in_line > sum(excess[own] for own in PARTS):
         return f"{format_time(in_line / 1000)} more of waiting for a CPU.", Where()
     most = max(excess.values())
