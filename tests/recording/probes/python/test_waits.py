@@ -264,6 +264,17 @@ def test_advice_names_what_keeps_the_work_from_overlapping(tmp_path, advice):
     assert advice in verdict.findings[0]["advice"], verdict
 
 
+def test_work_that_reports_its_progress_is_still_handed_out_once(tmp_path):
+    program = """
+        pool, progress = concurrent.futures.ThreadPoolExecutor(4), queue.Queue()
+        def work(_):
+            time.sleep(0.01), progress.put(1), time.sleep(0.04)
+        loop(lambda: list(pool.map(work, range(4))))
+    """
+    verdict = load(tmp_path, program).explain()
+    assert "Start that work earlier" in verdict.findings[0]["advice"], verdict
+
+
 SERVER = """
     listener = socket.create_server(("127.0.0.1", 0))
     def client():

@@ -106,7 +106,8 @@ def _held_back(words: Words, waits: Waits) -> Reason | None:
             "Let more of them through at once there.",
         )
     by_the_loop = was_held & ~by_a_peer & np.isin(graph.lane[ops.source[wait]], graph.lane[graph.steps])
-    each = by_the_loop.sum() / max(len(graph.steps) - len(graph.windows), 1)
+    # Work that uses a queue or a lock on its way has several pieces, all after one wait.
+    each = len(np.unique(wait[by_the_loop])) / max(len(graph.steps) - len(graph.windows), 1)
     if 2 * time[pieces[by_the_loop]].sum() > time.sum() and round(each) > 1:
         return Reason(
             f"{each:.0f} times a step, the loop hands out one piece of that work and waits for it.",
