@@ -27,6 +27,8 @@ struct Steps {
   FlatMap<Id, int64_t> counts;  // of each phase
   Rank rank = kNoRank;
   Id driver = 0;
+  Id stand_in = 0;  // ends the steps while the driver is silent
+  int64_t silence_of_stand_in = 0;
   int64_t done = 0, silence = 0, alarm = -1, last_mark = 0;
   int64_t batches = 0;  // fetched since the first step of an optimizer
   bool trains = false;
@@ -79,10 +81,17 @@ bool takes_over(Rank rank, int64_t count) {
   return ++g_steps.silence > kSilentSteps && count > g_steps.done;
 }
 
+// The model or optimizer of a later stage may never reach the driver's count, and its calls are steps too.
+bool stands_in(Rank rank, Id name) {
+  return rank == g_steps.rank && (name == g_steps.stand_in || ++g_steps.silence_of_stand_in >= kSilentSteps);
+}
+
 [[gnu::hot]] bool count_step(Rank rank, Id name, int64_t count, int64_t duration = 0) {
-  if (name != g_steps.driver && !takes_over(rank, count)) return true;
-  const bool miscounted = rank > g_steps.rank ? g_steps.done > 0 : count < g_steps.done;
-  g_steps.rank = rank, g_steps.driver = name, g_steps.done = count, g_steps.silence = 0;
+  const bool drives = name == g_steps.driver || takes_over(rank, count);
+  if (!drives && !stands_in(rank, name)) return true;
+  const bool miscounted = drives && (rank > g_steps.rank ? g_steps.done > 0 : count < g_steps.done);
+  if (drives) g_steps.rank = rank, g_steps.driver = name, g_steps.done = count, g_steps.silence = 0;
+  g_steps.stand_in = drives ? 0 : name, g_steps.silence_of_stand_in = 0;
   g_steps_ended.store(steps_ended() + 1, std::memory_order_relaxed);
   g_steps.is_cut_short = PyErr_Occurred();
   ThreadLog& thread = this_thread();
@@ -93,7 +102,7 @@ bool takes_over(Rank rank, int64_t count) {
   recent_steps::end_step(now, g_steps.takes_turns && rank == kModelRank ? duration : 0);
   gauges::measure_machine(thread, now);
   if (!make_step_calls()) return false;
-  if (!g_on_alarm || !(miscounted || (g_steps.alarm >= 0 && count >= g_steps.alarm))) return true;
+  if (!drives || !g_on_alarm || !(miscounted || (g_steps.alarm >= 0 && count >= g_steps.alarm))) return true;
   const Owned done(PyLong_FromLongLong(count));
   return done && call_unrecorded(g_on_alarm, {done.get(), miscounted ? Py_True : Py_False});
 }
@@ -118,9 +127,9 @@ PyObject* begin_phase_method(PyObject*, PyObject* arguments) {
 PyObject* end_phase_method(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   CallInputs inputs;
   for (Py_ssize_t at = 0; at < count; ++at) inputs.add(arguments[at]);
-  const int64_t done = g_steps.done;
+  const int64_t ended = steps_ended();
   if (!end_phase(this_thread(), count ? inputs.define(-1, -1) : 0) || !inputs.show()) return nullptr;
-  if (g_steps.done != done) g_steps.is_cut_short = is_handling_an_error();
+  if (steps_ended() != ended) g_steps.is_cut_short = is_handling_an_error();
   Py_RETURN_NONE;
 }
 
@@ -189,6 +198,8 @@ PyObject* call_after_steps(PyObject*, PyObject* arguments) {
 
 PyObject* steps_done(PyObject*, PyObject*) { return PyLong_FromLongLong(g_steps.done); }
 
+PyObject* steps_ended_method(PyObject*, PyObject*) { return PyLong_FromLongLong(steps_ended()); }
+
 PyObject* is_step_cut_short(PyObject*, PyObject*) { return PyBool_FromLong(g_steps.is_cut_short); }
 
 PyObject* steps_in_several_threads(PyObject*, PyObject*) { return PyBool_FromLong(g_steps.takes_turns); }
@@ -219,7 +230,7 @@ PyObject* on_collection(PyObject*, PyObject* const* arguments, Py_ssize_t count)
 
 int64_t steps_ended() { return g_steps_ended.load(std::memory_order_relaxed); }
 
-int64_t training_steps() { return g_steps.trains ? g_steps.done : 0; }
+int64_t training_steps() { return g_steps.trains ? steps_ended() : 0; }
 
 [[gnu::hot]] void begin_phase(ThreadLog& thread, Phase phase, Id name, bool drives_steps) {
   const Phase outer = thread.context.phase;
@@ -272,6 +283,7 @@ PyMethodDef kPhaseMethods[] = {
     {"set_step_alarm", set_step_alarm, METH_VARARGS, nullptr},
     {"call_after_steps", call_after_steps, METH_VARARGS, nullptr},
     {"steps_done", steps_done, METH_NOARGS, nullptr},
+    {"steps_ended", steps_ended_method, METH_NOARGS, nullptr},
     {"is_step_cut_short", is_step_cut_short, METH_NOARGS, nullptr},
     {"steps_in_several_threads", steps_in_several_threads, METH_NOARGS, nullptr},
     {"note_training", note_training, METH_NOARGS, nullptr},

@@ -71,6 +71,12 @@ def test_shapes_come_back_after_a_start_that_used_them_up():
     assert Level.SHAPES in [detail for _, detail in steps[len(steps) // 2 :]]
 
 
+def test_a_new_stage_gets_shapes_before_the_steps_have_doubled():
+    steps = simulate(14, step_time=lambda now: 0.01 if now < 11 else 0.02, events=1000)
+    assert all(detail for _, detail in steps)
+    assert Level.SHAPES in [detail for time, detail in steps if time >= 11]
+
+
 def test_a_long_run_has_less_and_less_detail():
     steps = simulate(4000)
     first = len(detailed(steps, 0, 5))

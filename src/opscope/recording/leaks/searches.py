@@ -30,7 +30,7 @@ class Allowance:
 
     @staticmethod
     def step_has_room() -> bool:
-        return _native.steps_done() != Allowance._delayed_step
+        return _native.steps_ended() != Allowance._delayed_step
 
     @property
     def is_left(self) -> bool:
@@ -54,7 +54,7 @@ class Allowance:
             took = time.thread_time() - began
             self._spent += took
             if took > _LONG:
-                Allowance._delayed_step = _native.steps_done()
+                Allowance._delayed_step = _native.steps_ended()
 
 
 class Pairs(Generic[T]):

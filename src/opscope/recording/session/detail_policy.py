@@ -40,6 +40,9 @@ class Level(IntEnum):
     SHAPES = 2
 
 
+_ONE_STEP_WITH_SHAPES = [(Level.SHAPES, 1), (Level.OPERATORS, None)]
+
+
 class Reading(NamedTuple):
     """Running totals, and the live tensor bytes."""
 
@@ -111,7 +114,7 @@ class DetailPolicy:
             self.detail = Level.OPERATORS
         if self.detail is Level.OPERATORS and not self._plan and not (self._went_light and self.is_sparing):
             # Up to half of a run can be warm-up, so shapes return each time that the steps have doubled.
-            self._plan = [(Level.SHAPES, 1), (Level.OPERATORS, None)]
+            self._plan = list(_ONE_STEP_WITH_SHAPES)
             self.steps_to_wait = max(now.steps - self._start.steps - 1, 1)
 
     def stop_sparing(self) -> None:
@@ -226,7 +229,7 @@ class DetailPolicy:
             if self._stepped is self._start:
                 self._loop_began = now.time
             if self._step_time is None and self._stepped.steps != self._start.steps:
-                self._step_time = (now.time - self._stepped.time) / abs(now.steps - self._stepped.steps)
+                self._step_time = (now.time - self._stepped.time) / (now.steps - self._stepped.steps)
             self._stepped = now
         is_overdue = self._is_overdue(now)
         self._is_new |= is_overdue and not self._was_overdue and self.detail is Level.LIGHT
@@ -242,7 +245,18 @@ class DetailPolicy:
         self._is_new |= (grew or slowed) and self.detail is Level.LIGHT
         if grew or self._known_bytes is None:
             self._known_bytes = held
+        if self._step_time and not _is_same_pace(took / steps, self._step_time):
+            self._bring_shapes_forward()
         self._step_time, self._tempo_since = took / steps, now
-        is_seen = any(1 / _SLOWER < took / steps / pace < _SLOWER for pace in self._paces_seen)
+        is_seen = any(_is_same_pace(took / steps, pace) for pace in self._paces_seen)
         if self.detail is Level.LIGHT and not is_seen:
             self._new_pace = took / steps
+
+    def _bring_shapes_forward(self) -> None:
+        """A new stage may be over before the steps have doubled."""
+        if self.detail is Level.OPERATORS and self._plan == _ONE_STEP_WITH_SHAPES:
+            self.steps_to_wait = 1
+
+
+def _is_same_pace(one: float, other: float) -> bool:
+    return 1 / _SLOWER < one / other < _SLOWER

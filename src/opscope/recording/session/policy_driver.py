@@ -75,7 +75,7 @@ class PolicyDriver:
     def _read(self) -> Reading:
         return Reading(
             _native.now() / _SECOND,
-            _native.steps_done(),
+            _native.steps_ended(),
             _native.detail_events(),
             (self._engine_cost() + self.switching_cost + _native.cost_of_turn_readings()) / _SECOND,
             _native.tensor_bytes(),

@@ -45,12 +45,12 @@ class Shapes:
         for name in _OPERATORS if not self._names else ():
             library.call("NNGetOpHandle", c_str(name), ctypes.byref(handle := ctypes.c_void_p()))
             self._names[handle.value] = name
-        self._first_step = self._step = _native.steps_done()
+        self._first_step = self._step = _native.steps_ended()
         self._calls_left = _MOST_CALLS
 
     def _is_due(self) -> bool:
         """Up to half of a run can be warm-up, so shapes return each time that the steps have doubled."""
-        if (step := _native.steps_done()) != self._step:
+        if (step := _native.steps_ended()) != self._step:
             count = step - self._first_step + 1
             self._step = step
             self._calls_left = _MOST_CALLS if count <= _FIRST_STEPS or count.bit_count() == 1 else 0

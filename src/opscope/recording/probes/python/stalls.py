@@ -33,7 +33,7 @@ class StallProbe(Probe):
 
     def poll(self) -> None:
         now = time.monotonic()
-        if self._steps != (steps := _native.steps_done()) or not _native.features() & Feature.STACKS:
+        if self._steps != (steps := _native.steps_ended()) or not _native.features() & Feature.STACKS:
             self._steps, self._last_look, self._since = steps, now, {}
         elif now - self._last_look >= _LOOK_SECONDS:
             self._last_look = now
