@@ -53,6 +53,11 @@ def test_warm_up_is_the_slow_leading_steps_only():
     assert [row["warm_up"] for row in rows] == [True] * 3 + [False] * 7
 
 
+def test_a_slow_first_stage_is_no_warm_up():
+    rows = steps_of(train(Recording(), range(100), lengths=dict.fromkeys(range(40), 5) | {0: 20, 1: 9}))
+    assert [row["warm_up"] for row in rows] == [True] * 2 + [False] * 98
+
+
 def test_a_single_step_is_steady():
     assert [row["warm_up"] for row in steps_of(train(Recording(), [0]))] == [False]
 

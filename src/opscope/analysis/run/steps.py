@@ -30,6 +30,7 @@ from opscope.reading.tables.store import Store
 # After the first step, a leading step is warm-up while it compiles or takes this many times the median of
 # the later half of the steps. At most half of the steps are warm-up.
 WARM_UP_SLOWDOWN = 1.5
+_STEPS_OF_A_STAGE = 16  # so many slow ones are a part of the job, with a warm-up of their own
 # The cost of detail is measured from the steps on both sides of a switch between detailed and light.
 _NEIGHBOURS, _LEAST_NEIGHBOURS, _MOST_EDGES = 40, 3, 200
 _STEPS_OF_A_PACE = 400  # several times as many as an engine queues
@@ -373,4 +374,7 @@ def _count_warm_up(dur: Times, compiling: NDArray[np.bool_], first_is_warm: bool
     half = len(dur) // 2
     cold = (compiling | (dur > WARM_UP_SLOWDOWN * np.median(dur[half:])))[:half]
     cold[:1] |= not first_is_warm
-    return half if cold.all() else int(cold.argmin())
+    count = half if cold.all() else int(cold.argmin())
+    if np.count_nonzero(~compiling[:count]) < _STEPS_OF_A_STAGE:
+        return count
+    return _count_warm_up(dur[:count], compiling[:count], first_is_warm)
