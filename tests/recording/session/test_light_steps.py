@@ -162,3 +162,29 @@ for step in range(6000):
     assert not all(row["detailed"] for row in steps[:3000])
     assert any(row["detailed"] for row in steps[3001:] if row["step"] % 97 == 0)
     assert sum(row["share"] for row in trace.explain().budget if row["cause"] == "unrecorded") < 0.1
+
+
+SECOND_STAGE = """
+import torch
+torch.set_num_threads(1)
+first = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(12)))
+optimizer, x = torch.optim.Adagrad(first.parameters()), torch.ones(4, 8)
+for _ in range(3000):
+    first(x).sum().backward()
+    optimizer.step()
+backbone, head = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4))), torch.nn.Linear(512, 2)
+second, optimizer = torch.nn.Sequential(backbone, head), torch.optim.SGD(head.parameters(), 0)
+x, kept = torch.ones(128, 512), []
+for _ in range(900):
+    second(x).sum().backward()
+    optimizer.step()
+    kept.append(x + 1)
+"""
+
+
+def test_a_shorter_second_stage_with_its_own_optimizer_is_followed(tmp_path):
+    trace = opscope.load(record(tmp_path, SECOND_STAGE).capture)
+    steps, found = trace.stats("step"), {own["kind"]: own for own in trace.explain().findings}
+    assert not all(row["detailed"] for row in steps[:3000])
+    assert found.keys() >= {"unused-gradients", "memory-growth"}
+    assert found["memory-growth"]["where"]["holder"] == "kept"

@@ -19,7 +19,7 @@ class CheckupProbe(Probe):
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps = 0  # since recording last began
+        self.steps = 0  # since recording last began, or `start_again`
         self.counted_from = 0
         self.gap = 0  # the steps between the last check and this one
         self._round: object = None  # a token that tells current callbacks from stale ones; None at rest
@@ -35,6 +35,10 @@ class CheckupProbe(Probe):
             self._begin()
 
     def started(self) -> None:
+        self.start_again()
+
+    def start_again(self) -> None:
+        """Looks often again, and counts the steps from here."""
         if self._round is not None:
             self._begin()
 

@@ -57,6 +57,8 @@ WASTE = {
     "result_that_feeds_the_next_step": ("input-bound", "spin"),
     "anomaly_mode": ("anomaly-detection", "fit"),
     "backbone_that_is_not_frozen": ("unused-gradients", "fit"),
+    "backbone_of_a_second_stage": ("unused-gradients", "fit"),
+    "backbone_that_is_trained_no_more": ("unused-gradients", "fit"),
     "float64": ("float64", "fit"),
     "dense_table": ("dense-table", "fit"),
     "no_cache": ("repeated-prefix", "case_no_cache"),
@@ -174,6 +176,14 @@ def test_waste_is_found_with_its_place(verdict_on, case):
     first = verdict.findings[0]
     assert (first["kind"], first["where"]["function"]) == WASTE[Path(case).name], verdict
     assert sum(row["share"] for row in verdict.budget) == pytest.approx(1)
+
+
+def test_gradients_count_as_unused_only_once_their_training_has_ended(verdict_on):
+    always, later = (
+        verdict_on(f"backbone_that_is_{case}").findings[0]["gain"]
+        for case in ("not_frozen", "trained_no_more")
+    )
+    assert later < 0.85 * always
 
 
 def test_a_slice_that_keeps_its_array_is_named(verdict_on):

@@ -1,5 +1,6 @@
 """Waste inside the model. Each check needs proof in the recording, and knows no other check."""
 
+from collections import Counter
 from math import prod
 from typing import Any
 
@@ -27,19 +28,27 @@ _LOOKUPS = ("aten::embedding", "aten::embedding_bag")
 _OF_SLICES, _SUMS = ("aten::select_backward", "aten::slice_backward"), ("aten::add", "aten::add_")
 
 
-def model_call(budget: Budget) -> list[Activity]:
-    """The stacks of the model's calls, down to the user's line that makes them."""
+def model_call(budget: Budget, steps: Any = slice(None)) -> list[Activity]:
+    """The stacks of the model's calls in those steps, down to the user's line that makes them."""
     run = budget.run
-    forward = run.during(Phase.FORWARD) & run.moments
+    forward = run.during(Phase.FORWARD) & run.moments & run.cover(steps)
     seen = allocating(run.store, run.stepping_tracks, forward) or run.samples.within(
         run.stepping_tracks, forward
     )
     return [above_the_model(run.store, activity) for activity in seen]
 
 
-def _portion(budget: Budget, cause: Cause, proof: str, arithmetic: float = 0, dispatch: float = 0) -> Portion:
+def _portion(
+    budget: Budget,
+    cause: Cause,
+    proof: str,
+    arithmetic: float = 0,
+    dispatch: float = 0,
+    *,
+    steps: Any = slice(None),
+) -> Portion:
     parts = {Cause.ARITHMETIC: arithmetic, Cause.DISPATCH: dispatch}
-    return Portion(cause, lambda entry: parts.get(entry.cause, 0), proof, model_call(budget))
+    return Portion(cause, lambda entry: parts.get(entry.cause, 0), proof, model_call(budget, steps))
 
 
 def _arithmetic(budget: Budget) -> np.ndarray:
@@ -59,7 +68,9 @@ def _of_operators(budget: Budget, cause: Cause, proof: str, waste: np.ndarray) -
         float((times * waste) @ own.weight / max(times @ own.weight, 1))
         for times in (_arithmetic(budget), own.dispatch)
     )
-    return _portion(budget, cause, proof, *parts)
+    # Another stage of the run may call another model, from another line.
+    has_waste = budget.run.per_step(own.cover(waste > 0)) > 0
+    return _portion(budget, cause, proof, *parts, steps=has_waste)
 
 
 def _shaped_arithmetic(budget: Budget) -> np.ndarray:
@@ -98,7 +109,8 @@ def _unused_gradients(budget: Budget) -> Portion | None:
     run, operators = budget.run, budget.operators[0]
     notes = run.process.read(Gradients)
     # Weights whose version has risen are updated, though by hand.
-    unused = {own[:2] for own in notes[-1].unused if own in notes[0].unused} if notes else set()
+    seen = Counter(own for note in notes for own in note.unused)
+    unused = {own[:2] for own in notes[-1].unused if seen[own] >= min(len(notes), 2)} if notes else set()
     if not unused:
         return None
     trained = set(notes[-1].trained)
@@ -107,12 +119,14 @@ def _unused_gradients(budget: Budget) -> Portion | None:
     # Before the first trained layer, backward need not run at all. After it, half goes to the layer's input.
     passes_on = set(run.phases.name[calls_with(run.store, run.phases, "input_wants_gradient", True)].tolist())
     needed = {run.store.dimensions.names[name].name.partition(".")[0] for name in passes_on}
-    waste = np.zeros(len(layers) + 1)
+    waste, since = np.zeros(len(layers) + 1), np.zeros(len(layers) + 1, np.int64)
     for number in dict.fromkeys(operators.layer[~in_backward & (operators.layer > 0)].tolist()):
         key = layers[number].model, layers[number].name
         needed |= {key[0]} if key in trained else set()
         is_idle = key[0] not in needed and any(model == key[0] for model, _ in unused)
         waste[number] = 1 if is_idle else (key in unused) / 2
+        since[number] = notes[-1].since.get(key[0], 0)
+    in_backward &= operators.start >= since[operators.layer]
     example = ".".join(filter(None, min(unused)))
     proof = f"No optimizer has the weights of {counted(len(unused), 'layer')}, such as {example}."
     return _of_operators(budget, Cause.UNUSED_GRADIENTS, proof, waste[operators.layer] * in_backward)

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class StructureProbe(Probe):
         super().__init__()
         self.modules = ModuleNames()
         self.optimizers = Numbered("optimizer")
+        self.on_new_optimizer: Callable[[], None] = lambda: None  # called as it takes its first step
         self._watched_steps: set[types.FunctionType] = set()
         self._role: object = None
         self.undo.callback(_native.forget_objects)
@@ -119,6 +120,7 @@ class StructureProbe(Probe):
         notes.note("optimizer steps", can_fuse=not getattr(optimizer, "defaults", {}).get("fused", True))
         if _native.features() & Feature.MEMORY:
             label_optimizer(optimizer)
+        self.on_new_optimizer()
 
 
 def _subclasses(kind: type) -> Iterator[type]:

@@ -313,3 +313,21 @@ def case_server_with_few_requests():
 def case_large_vocabulary():
     model = nn.Sequential(mlp(*[256] * 5), nn.Linear(256, 8000))
     fit(model, [batch(128, 256)] * 8)
+
+
+def case_backbone_that_is_frozen_later():
+    model = nn.Sequential(mlp(*[512] * 5), nn.Linear(512, 10))
+    fit(model, [batch(128, 512)] * 20)
+    model[0].requires_grad_(False)
+    fit(model, [batch(128, 512)] * 12, sgd(model[1]))
+
+
+def case_backbone_that_is_updated_by_hand():
+    model = nn.Sequential(mlp(*[512] * 5), nn.Linear(512, 10))
+    optimizer, examples = sgd(model[1]), batch(128, 512)
+    for _ in range(20):
+        fit(model, [examples], optimizer)
+        with torch.no_grad():
+            for weight in model[0].parameters():
+                weight.sub_(weight.grad, alpha=0.01)
+                weight.grad = None

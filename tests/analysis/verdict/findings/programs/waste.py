@@ -70,6 +70,18 @@ def case_backbone_that_is_not_frozen():
     fit(model, [batch(128, 512)] * 10, sgd(model[1]))
 
 
+def case_backbone_of_a_second_stage():
+    fit(mlp(32, 10), [batch(8, 32)] * 40)
+    model = nn.Sequential(mlp(*[512] * 5), nn.Linear(512, 10))
+    fit(model, [batch(128, 512)] * 16, sgd(model[1]))
+
+
+def case_backbone_that_is_trained_no_more():
+    model = nn.Sequential(mlp(*[512] * 5), nn.Linear(512, 10))
+    fit(model, [batch(128, 512)] * 10)
+    fit(model, [batch(128, 512)] * 30, sgd(model[1]))
+
+
 def case_float64():
     inputs = torch.from_numpy(np.random.default_rng(0).random((256, 512)))
     fit(mlp(*[512] * 5, 10).double(), [(inputs, torch.zeros(256, dtype=torch.long))] * 8)
