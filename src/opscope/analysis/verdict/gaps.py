@@ -10,7 +10,7 @@ from opscope.analysis.verdict.budget.entry import Cause, time_of
 from opscope.analysis.verdict.budget.other_ranks import unpaired_of
 from opscope.analysis.verdict.findings.choosing import is_judged
 from opscope.analysis.verdict.findings.steady_work import SteadyWork
-from opscope.units import format_share
+from opscope.units import counted, format_share
 
 _NEEDS = {
     "allocations": "the growth of tensors (no tensor memory)",
@@ -43,7 +43,13 @@ def describe_gaps(steady: SteadyWork) -> Iterator[str]:
     if run.device or time_of(budget.entries, Cause.UNRECORDED) >= LEAST_UNKNOWN * budget.total:
         yield from filter(None, [unknown_note(budget.run.sample)])
     if (queued := time_of(budget.entries, Cause.CPU) / budget.total) >= thresholds.LEAST_GAIN:
-        note = f"The program stood in line for a CPU {format_share(queued)} of the time: the machine is busy."
+        lanes, cpus = len(run.lanes), run.process.info.get("cpus") or 0
+        why = (
+            f"{lanes} of its threads take steps on {counted(cpus, 'CPU')}"
+            if lanes > cpus > 0
+            else "the machine is busy"
+        )
+        note = f"The program stood in line for a CPU {format_share(queued)} of the time: {why}."
         if (threads := run.thread_pool.threads) > 1 and not run.device:
             note += (
                 f" Its {threads} compute threads spin while one of them has no CPU, which looks like slow "

@@ -111,6 +111,25 @@ def test_several_compute_threads_on_a_busy_machine_are_pointed_out(threads):
     assert ("Its 4 compute threads spin" in note) == ("set_num_threads" in note) == (threads == 4)
 
 
+def test_threads_that_stand_in_line_behind_each_other_are_no_busy_machine(tmp_path):
+    pytest.importorskip("torch")
+    program = """
+        import os, threading, torch, opscope
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        model, inputs = torch.nn.Linear(512, 512).requires_grad_(False), torch.ones(512, 512)
+        def serve():
+            torch.set_num_threads(1)
+            for _ in range(30):
+                model(inputs)
+        with opscope.profile("out"):
+            threads = [threading.Thread(target=serve) for _ in range(3)]
+            [thread.start() for thread in threads], [thread.join() for thread in threads]
+    """
+    python("-c", textwrap.dedent(program), cwd=tmp_path)
+    warnings = " ".join(opscope.load(tmp_path / "out").explain().warnings)
+    assert "3 of its threads take steps on 1 CPU." in warnings
+
+
 def test_host_work_is_found_where_only_the_sum_of_the_waits_for_a_cpu_is_known():
     """Of the 3 ms that a step runs, two are host work. It stands in line four times as long."""
     run, steps = Recording(info={"options": {}}), 60
