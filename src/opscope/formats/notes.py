@@ -138,6 +138,7 @@ class Dataflow(Note, tag="dataflow"):
 class Gradients(Note, tag="gradients"):
     """Layers are given by model and path."""
 
+    steps: int = 0
     unused: list[tuple[str, str, int]] = []  # no optimizer holds their weights; with the weights' version
     trained: list[tuple[str, str]] = []
     since: dict[str, int] = {}  # by model: from when `trained` holds, if other layers were trained before

@@ -24,6 +24,7 @@ TINY_NS = 15_000  # an operator with less self time does no arithmetic beyond mo
 CACHE_BYTES_PER_NS = 100  # assumed, not measured: 32 bytes a tick at 3 GHz. Newer cores' caches are quicker.
 GLUE_NS = 200_000  # a shorter stretch between two operators is the Python that calls the second
 LOOP_CALLS = 30  # of one tiny operator in one layer in one step's pass; no layer is written with so many
+LOOP_ROUNDS = 8  # calls of one layer in one call of its model; a shared activation or dropout has fewer
 TINY_CALL_NS = 250_000  # a model's call this short is mostly overhead
 MANY_CALLS = 512  # so many of those could have been batches
 FEWEST_OPERATORS = 150  # no step is quicker than the dispatch of this many, compiled or not

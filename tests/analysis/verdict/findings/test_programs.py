@@ -37,6 +37,7 @@ SLOW = {
     "loop_over_examples": ("dispatch-bound", "per_example_loss"),
     "loop_before_the_model": ("dispatch-bound", "unroll"),
     "loop_over_a_cell": ("dispatch-bound", "recur"),
+    "short_loop_over_a_cell": ("dispatch-bound", "recur"),
     "loop_in_place": ("dispatch-bound", "clip_each"),
     "loop_that_opens_the_step": ("dispatch-bound", "decay_rows"),
     "loop_in_some_steps": ("dispatch-bound", "penalise_each"),
@@ -53,6 +54,7 @@ SLOW = {
 WASTE = {
     "slow_logging": ("blocked", "report_progress"),
     "result_that_goes_nowhere": ("host-work", "spin"),
+    "chore_of_a_trainer": ("host-work", "spin"),
     "costly_metric": ("host-work", "measure_rank"),
     "result_that_feeds_the_next_step": ("input-bound", "spin"),
     "anomaly_mode": ("anomaly-detection", "fit"),
@@ -147,6 +149,10 @@ def test_a_slow_program_gets_its_one_finding(verdict_on, case):
     verdict = verdict_on(case)
     assert [finding["kind"] for finding in verdict.findings] == [kind], verdict
     assert verdict.findings[0]["where"]["layer" if kind == "dominant-layer" else "function"] == place
+
+
+def test_a_layer_that_its_model_calls_over_and_over_is_a_loop(verdict_on):
+    assert "Replace the loop" in verdict_on("short_loop_over_a_cell").findings[0]["advice"]
 
 
 @pytest.mark.parametrize("case", cases("leaks"))

@@ -14,11 +14,12 @@ from opscope.analysis.verdict.thresholds import (
     CACHE_BYTES_PER_NS,
     GLUE_NS,
     LOOP_CALLS,
+    LOOP_ROUNDS,
     SHAPES_COST_NS,
     SPAN_COST_NS,
     TINY_NS,
 )
-from opscope.formats.kinds import Phase, SpanKind
+from opscope.formats.kinds import LayerCall, Phase, SpanKind
 from opscope.reading.tables.roles import NameRole
 
 
@@ -105,6 +106,7 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
     ]
     issued = is_small & ~in_backward & ~in_optimizer
     in_loop = issued & _repeats(numbered(step, name, layer, issued), passes[step])
+    in_loop |= issued & np.isin(layer, _looped_layers(run, tracks, moments))
     place = numbered(step, layer)
     in_loop |= is_small & in_backward & np.isin(place, place[in_loop])
     # Light steps have no operators. The first after them follows the start of its step, and what follows the
@@ -142,6 +144,22 @@ def _repeats(kind: Times, passes: Times) -> NDArray[np.bool_]:
     return np.asarray(
         np.bincount(kind)[kind] >= LOOP_CALLS * np.where(passes < LOOP_CALLS, passes.clip(1), 1)
     )
+
+
+def _looped_layers(run: Run, tracks: list[int], moments: Intervals) -> Times:
+    """Those that one call of their model calls over and over, as it does a recurrent cell."""
+    process, found = run.steps.process, []
+    calls = selected(run.store, "layer_calls", Selection({process: None}, {process: moments}))
+    track, start, layer = run.store.columns(
+        f"SELECT track, start, layer FROM {calls} WHERE {one_of('track', tracks)} "
+        f"AND kind = {LayerCall.FORWARD:d} AND layer > 0"
+    ).values()
+    for own in np.unique(track).tolist():
+        forward = run.during(Phase.FORWARD, [own])
+        rows = (track == own) & forward.contains(start)
+        kind = numbered(np.searchsorted(forward.start, start[rows], "right"), layer[rows])
+        found.append(layer[rows][np.bincount(kind)[kind] >= LOOP_ROUNDS])
+    return np.unique(np.concatenate([layer[:0], *found]))
 
 
 def _calling(time: Times, name: Times, detail: Times, size: Times) -> NDArray[np.float64]:

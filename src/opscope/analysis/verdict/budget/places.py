@@ -128,9 +128,9 @@ def _trimmed(budget: Budget, entry: Entry, activity: Activity) -> Activity:
 
 
 def _layer(budget: Budget, part: Part) -> str | None:
-    """The innermost one that has most of it."""
+    """The innermost one that has twice as much of it as all the others."""
     run, store = budget.run, budget.run.store
-    if part.cause == Cause.DISPATCH:
+    if part.cause == Cause.DISPATCH and part.entries[0].in_loop:
         layers = np.concatenate([own.layer[own.in_loop] for own in budget.operators])
         weights = np.concatenate([own.weight[own.in_loop] for own in budget.operators])
     elif part.cause in (Cause.HOST, Cause.BLOCKED) and not run.stepping_tracks[1:]:
@@ -149,5 +149,6 @@ def _layer(budget: Budget, part: Part) -> str | None:
     else:
         return None
     counts = np.bincount(layers, weights, 1)
-    number = int(counts.argmax()) if 2 * counts.max() > weights.sum() else 0
+    # Of two layers that run the same code, either has just over half by chance.
+    number = int(counts.argmax()) if counts.max() > 2 * (weights.sum() - counts.max()) else 0
     return (store.dimensions.layers[number].name or None) if number else None

@@ -80,7 +80,9 @@ class GradientProbe(CheckupProbe):
         if (unused, trained) != self._noted:
             self._noted = unused, trained
             listed = [(*key, own.version) for key, own in unused.items()]
-            notes.note_again("gradients", unused=listed, trained=trained, since=self._since)
+            notes.note_again(
+                "gradients", steps=_native.steps_done(), unused=listed, trained=trained, since=self._since
+            )
 
 
 def _look() -> tuple[set[_Layer], dict[_Layer, int]]:

@@ -129,6 +129,19 @@ def recur(cell, sequence):
     return state
 
 
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(8, 10)
+
+    def forward(self, sequence):
+        return recur(self.cell, sequence)
+
+
+def case_short_loop_over_a_cell():
+    fit(Reader(), [batch(4, length, 8) for length in range(4, 24)] * 3)
+
+
 def case_loop_over_a_cell():
     cell = nn.GRUCell(8, 10)
     fit(lambda sequence: recur(cell, sequence), [batch(4, 100, 8)] * 10, sgd(cell))

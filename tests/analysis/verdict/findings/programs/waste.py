@@ -46,6 +46,27 @@ def case_costly_metric():
     train_beside(measure_rank)
 
 
+class Trainer:
+    def __init__(self):
+        self.model, self.examples, self.history = even_mlp(), batch(128, 256), []
+        self.optimizer = sgd(self.model)
+
+    def learn(self):
+        return functional.cross_entropy(self.model(self.examples[0]), self.examples[1])
+
+    def summarise(self, rounds):
+        self.history.append(spin(rounds))
+
+    def run(self, rounds):
+        for _ in range(14):
+            update(self.optimizer, self.learn())
+            self.summarise(rounds)
+
+
+def case_chore_of_a_trainer():
+    Trainer().run(200_000)
+
+
 def log_metrics():
     """Named as a chore, and standing after the model, though it makes the next batch."""
     spin(200_000)
