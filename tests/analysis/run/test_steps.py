@@ -146,6 +146,16 @@ def test_an_optimizer_inside_a_compiled_function_is_not_forward():
     assert [parts(row) for row in steps_of(run)] == [[0, 70, 0, 30, 0, 0]]
 
 
+@pytest.mark.parametrize(("calls", "length", "count"), [(20, 50, 60), (3, 500, 40), (20, 5, 40)])
+def test_another_models_calls_are_steps_if_they_are_a_stage_of_the_job(calls, length, count):
+    run = Recording()
+    for number in range(40):
+        run.phase(Phase.FORWARD, 100 * number, 100 * number + 90, "Embedder", number)
+    for number in range(calls):
+        run.phase(Phase.FORWARD, 5000 + length * number, 5000 + length * (number + 1), "Ranker", number)
+    assert [row["step"] for row in steps_of(run)] == list(range(count))
+
+
 def test_compiling_does_not_make_a_function_the_main_model():
     run = Recording()
     run.phase(Phase.FORWARD, 0, 1000, "init", 0)

@@ -1,6 +1,6 @@
 """Which of a process' marks, optimizer steps, model calls or backward passes end its steps."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from opscope.reading.tables.store import Store
 
 # An optimizer or model that runs this many times less often than another does not set the pace of the loop.
 RARE_RATIO = 10
+STEPS_OF_A_STAGE = 16  # so many in a row are a part of the job, and neither warm-up nor preparation
 
 Basis = Literal["marks", "optimizer", "model", "backward"]
 _Rows = NDArray[np.intp]
@@ -45,16 +46,21 @@ def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
     rows = np.flatnonzero(phases.phase == Phase.OPTIMIZER)
     rows = rows[np.argsort(phases.name[rows], kind="stable")]
     optimizers = np.split(rows, np.flatnonzero(np.diff(phases.name[rows])) + 1)
+    batches = phases.start[phases.phase == Phase.DATA]
+    chosen = [_pace_setter(phases, stretch, batches) for stretch in _in_use_together(phases, optimizers)]
+    return _numbered_on(phases, [calls[np.argsort(phases.end[calls], kind="stable")] for calls in chosen])
+
+
+def _in_use_together(phases: Phases, subjects: list[_Rows]) -> list[list[_Rows]]:
+    """Groups the calls of several optimizers or models into stretches of time that do not overlap."""
     stretches: list[list[_Rows]] = []
     busy_until = 0
-    for calls in sorted(optimizers, key=lambda calls: int(calls[0])):
+    for calls in sorted(subjects, key=lambda calls: int(calls[0])):
         if not stretches or phases.start[calls[0]] >= busy_until:
             stretches.append([])
         stretches[-1].append(calls)
         busy_until = max(busy_until, int(phases.end[calls].max()))
-    batches = phases.start[phases.phase == Phase.DATA]
-    chosen = [_pace_setter(phases, stretch, batches) for stretch in stretches]
-    return _numbered_on(phases, [calls[np.argsort(phases.end[calls], kind="stable")] for calls in chosen])
+    return stretches
 
 
 def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Rows:
@@ -73,6 +79,7 @@ def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Ro
 def _model_calls(store: Store, phases: Phases) -> _Rows:
     """The calls of the class of model that took the most time, leaving out losses and modules that prepare
     data. One that is trained comes before those that are not, such as a teacher or an optimizer's helper.
+    Other classes count too if they do such work for a stage of their own, before it or after it.
     """
     no_models = [number for number, name in store.dimensions.names.items() if name.category == "module"]
     calls = (phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models)
@@ -81,23 +88,35 @@ def _model_calls(store: Store, phases: Phases) -> _Rows:
         calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))
     if not calls.any():
         return np.flatnonzero(calls)
+    names = defaultdict[str | None, list[int]](list)
+    for number in np.unique(phases.name[calls]).tolist():
+        names[store.dimensions.names[number].name.partition("#")[0] if number else None].append(number)
+    classes = [np.flatnonzero(calls & np.isin(phases.name, own)) for own in names.values()]
+    if not classes[1:]:
+        return classes[0]
+    trained = store.derived(trained_models)
+    is_trained = np.isin(phases.name, [number for own in trained for number in names.get(own, ())])
     # Compile time is left out, or a jitted initialiser that is called once could outweigh the loop.
-    start, end = phases.start[calls], phases.end[calls]
-    running = end - start - phases.cover(phases.phase == Phase.COMPILE).within(start, end)
-    time_by_name = np.bincount(phases.name[calls], running + 1)
-    classes = {
-        n: store.dimensions.names[int(n)].name.partition("#")[0] for n in np.flatnonzero(time_by_name) if n
-    }
-    time_by_class, calls_by_class = Counter[str | None](), Counter[str | None]()
-    for number, count in zip(*np.unique(phases.name[calls], return_counts=True), strict=True):
-        time_by_class[classes.get(number)] += time_by_name[number]
-        calls_by_class[classes.get(number)] += count
-    ranked = [own for own, _ in time_by_class.most_common()]
-    trained = store.derived(trained_models) if ranked[1:] else set()
-    rare = calls_by_class[ranked[0]] / RARE_RATIO
-    busiest = next((own for own in ranked if own in trained and calls_by_class[own] > rare), ranked[0])
-    names = [number for number in np.flatnonzero(time_by_name) if classes.get(number) == busiest]
-    return np.flatnonzero(calls & np.isin(phases.name, names))
+    dur = phases.end - phases.start
+    running = dur - phases.cover(phases.phase == Phase.COMPILE).within(phases.start, phases.end) + 1
+
+    def busiest(among: list[_Rows]) -> _Rows:
+        ranked = sorted(among, key=lambda rows: -running[rows].sum())
+        rare = len(ranked[0]) / RARE_RATIO
+        return next((rows for rows in ranked if is_trained[rows[0]] and len(rows) > rare), ranked[0])
+
+    main = busiest(classes)
+    stages = [
+        busiest(own) for own in _in_use_together(phases, classes) if all(rows is not main for rows in own)
+    ]
+    alike = [
+        rows
+        for rows in stages
+        if len(rows) >= STEPS_OF_A_STAGE
+        and is_trained[rows[0]] == is_trained[main[0]]
+        and dur[rows].sum() * RARE_RATIO > dur[main].sum()
+    ]
+    return np.sort(np.concatenate([main, *alike]))
 
 
 def trained_models(store: Store) -> set[str]:

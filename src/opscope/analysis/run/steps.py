@@ -1,7 +1,8 @@
 """Where each training or inference step begins and ends, and which steps are the steady state."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,13 @@ from opscope.analysis.run.selection import (
     one_of,
     with_helpers,
 )
-from opscope.analysis.run.step_calls import Basis, end_after_backward, find_step_calls, trained_models
+from opscope.analysis.run.step_calls import (
+    STEPS_OF_A_STAGE,
+    Basis,
+    end_after_backward,
+    find_step_calls,
+    trained_models,
+)
 from opscope.analysis.run.switches import detailed_windows, recording_began, switches
 from opscope.formats.kinds import Phase, SpanKind
 from opscope.formats.notes import LightSteps
@@ -30,7 +37,6 @@ from opscope.reading.tables.store import Store
 # After the first step, a leading step is warm-up while it compiles or takes this many times the median of
 # the later half of the steps. At most half of the steps are warm-up.
 WARM_UP_SLOWDOWN = 1.5
-_STEPS_OF_A_STAGE = 16  # so many slow ones are a part of the job, with a warm-up of their own
 # The cost of detail is measured from the steps on both sides of a switch between detailed and light.
 _NEIGHBOURS, _LEAST_NEIGHBOURS, _MOST_EDGES = 40, 3, 200
 _STEPS_OF_A_PACE = 400  # several times as many as an engine queues
@@ -75,6 +81,7 @@ class Steps:
     preempted: Times | int = 0  # the part of `dur` for which its thread is known to have lost its CPU
     compiling: Times | int = 0
     runs_ahead: bool = False  # its engine works on threads of its own, after the call has returned
+    source: Times | int = 0  # the name of the optimizer or model whose call ended it
 
     def __len__(self) -> int:
         return len(self.number)
@@ -148,6 +155,21 @@ class Steps:
     def median_dur(self) -> float:
         return median_dur([self])
 
+    def stages(self) -> "list[Steps]":
+        """The stretches that each have their own optimizer or model, as runs of their own."""
+        edges = np.flatnonzero(np.diff(np.broadcast_to(self.source, len(self)), prepend=-1, append=-1))
+        return [self._between(a, b) for a, b in pairwise(edges.tolist()) if b - a >= STEPS_OF_A_STAGE]
+
+    def _between(self, first: int, last: int) -> "Steps":
+        def cut(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(cut, value))
+            return value[first:last] if isinstance(value, np.ndarray) else value
+
+        found = replace(self, **{own.name: cut(getattr(self, own.name)) for own in fields(self)})
+        count = int(np.ptp(found.number)) + 1
+        return replace(found, warm_up=1, count=count, detailed_count=int(found.detailed.sum()))
+
     def cover(self, rows: Any) -> Intervals:
         return union(self.start[rows], self.end[rows])
 
@@ -218,7 +240,7 @@ def _find(store: Store, process: int) -> Steps | None:
     basis, rows, number = found
     info = store.dimensions.processes[process].info
     start, end, track = phases.start[rows], phases.end[rows], phases.track[rows]
-    whole_first = basis == "marks"
+    source, whole_first = phases.name[rows], basis == "marks"
     if basis == "optimizer" or (basis != "marks" and len(np.unique(track)) == 1):
         if basis == "model":
             end = end_after_backward(phases, start, end)
@@ -236,7 +258,7 @@ def _find(store: Store, process: int) -> Steps | None:
         if basis != "marks" and len(np.unique(track)) == 1:  # the start of a step after a gap is unknown
             whole &= np.diff(number, prepend=-1) <= 1
     if whole.any():
-        number, track, start, end = number[whole], track[whole], start[whole], end[whole]
+        number, track, start, end, source = (own[whole] for own in (number, track, start, end, source))
     left_out = _left_out(number, end, recording_began(store, process), newest) if info.get("thinned") else 0
     compiling = phases.cover(phases.phase == Phase.COMPILE).within(start, end)
     apart = interruptions(store, phases)
@@ -277,6 +299,7 @@ def _find(store: Store, process: int) -> Steps | None:
         preempted,
         compiling,
         not work and not _ENGINES_WITH_QUEUES.isdisjoint(info.get("versions") or ()),
+        source,
     )
 
 
@@ -375,6 +398,7 @@ def _count_warm_up(dur: Times, compiling: NDArray[np.bool_], first_is_warm: bool
     cold = (compiling | (dur > WARM_UP_SLOWDOWN * np.median(dur[half:])))[:half]
     cold[:1] |= not first_is_warm
     count = half if cold.all() else int(cold.argmin())
-    if np.count_nonzero(~compiling[:count]) < _STEPS_OF_A_STAGE:
+    if np.count_nonzero(~compiling[:count]) < STEPS_OF_A_STAGE:
         return count
+    # They are a first stage, with a warm-up of its own.
     return _count_warm_up(dur[:count], compiling[:count], first_is_warm)
