@@ -141,7 +141,7 @@ class Gradients(Note, tag="gradients"):
     steps: int = 0
     unused: list[tuple[str, str, int]] = []  # no optimizer holds their weights; with the weights' version
     trained: list[tuple[str, str]] = []
-    since: dict[str, int] = {}  # by model: from when `trained` holds, if other layers were trained before
+    since_ns: int = 0  # when its stage began. That lasts until a note has a later time.
 
 
 class Holder(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import pytest
 from handmade import Recording, at, store_of
+from handmade_loops import shares
 from recorded import record
 
 import opscope
@@ -312,3 +313,18 @@ def test_workers_that_start_anew_for_each_short_epoch(tmp_path, is_persistent):
     findings = opscope.load(record(tmp_path, source).capture).explain().findings
     advised = [own["where"]["function"] for own in findings if "persistent_workers" in own["advice"]]
     assert advised == ["<module>"] * (not is_persistent)
+
+
+def test_gradients_are_unused_only_in_their_stage():
+    """The body's backward pass is half of each step, and it is not trained in steps 11 to 20 of 41."""
+    stage = {"note": "gradients", "unused": [["Net", "body", 7]], "trained": [["Net", "head"]]}
+    notes = [{"note": "gradients"}, *[stage | {"since_ns": at(11_000)}] * 2]
+    run = Recording(info={"options": {}, "notes": [*notes, {"note": "gradients", "since_ns": at(21_000)}]})
+    body, head = run.layer("body"), run.layer("head")
+    for step, start in enumerate(range(0, 41_000, 1000)):
+        run.phase(Phase.STEP, start, start + 1000, "step", step)
+        run.phase(Phase.FORWARD, start, start + 400)
+        run.phase(Phase.BACKWARD, start + 400, start + 1000)
+        for layer, since, until in ((body, 0, 300), (head, 300, 400), (head, 400, 500), (body, 500, 1000)):
+            run.span("aten::mm", start + since, start + until, layer=layer)
+    assert shares(run)["unused gradients"] == pytest.approx(10 / 40 / 2)

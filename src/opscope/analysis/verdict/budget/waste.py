@@ -1,6 +1,7 @@
 """Waste inside the model. Each check needs proof in the recording, and knows no other check."""
 
 from collections import Counter
+from itertools import groupby
 from math import prod
 from typing import Any
 
@@ -107,29 +108,39 @@ def _anomaly_mode(budget: Budget) -> Portion | None:
 
 def _unused_gradients(budget: Budget) -> Portion | None:
     run, operators = budget.run, budget.operators[0]
-    notes = run.process.read(Gradients)
-    # Weights whose version has risen are updated, though by hand.
-    seen = Counter(own for note in notes for own in note.unused)
-    unused = {own[:2] for own in notes[-1].unused if seen[own] >= min(len(notes), 2)} if notes else set()
-    if not unused:
+    stages = [list(own) for _, own in groupby(run.process.read(Gradients), lambda note: note.since_ns)]
+    stage = np.searchsorted([notes[0].since_ns for notes in stages], operators.start, "right") - 1
+    waste, layers = np.zeros(len(stage)), set()
+    for number, notes in enumerate(stages):
+        # Weights whose version has risen are updated, though by hand.
+        seen = Counter(own for note in notes for own in note.unused)
+        if unused := {own[:2] for own in notes[-1].unused if seen[own] >= min(len(notes), 2)}:
+            waste += _needless_backward(budget, stage == number, unused, set(notes[-1].trained))
+            layers |= unused
+    if not layers:
         return None
-    trained = set(notes[-1].trained)
+    example = ".".join(filter(None, min(layers)))
+    proof = f"No optimizer has the weights of {counted(len(layers), 'layer')}, such as {example}."
+    return _of_operators(budget, Cause.UNUSED_GRADIENTS, proof, waste)
+
+
+def _needless_backward(
+    budget: Budget, rows: np.ndarray, unused: set[tuple[str, str]], trained: set[tuple[str, str]]
+) -> np.ndarray:
+    """The part of each of those operators that goes if the unused layers are frozen."""
+    run, operators = budget.run, budget.operators[0]
     layers = run.store.dimensions.layers
     in_backward = run.during(Phase.BACKWARD).contains(operators.start)
     # Before the first trained layer, backward need not run at all. After it, half goes to the layer's input.
     passes_on = set(run.phases.name[calls_with(run.store, run.phases, "input_wants_gradient", True)].tolist())
     needed = {run.store.dimensions.names[name].name.partition(".")[0] for name in passes_on}
-    waste, since = np.zeros(len(layers) + 1), np.zeros(len(layers) + 1, np.int64)
-    for number in dict.fromkeys(operators.layer[~in_backward & (operators.layer > 0)].tolist()):
+    waste = np.zeros(len(layers) + 1)
+    for number in dict.fromkeys(operators.layer[rows & ~in_backward & (operators.layer > 0)].tolist()):
         key = layers[number].model, layers[number].name
         needed |= {key[0]} if key in trained else set()
         is_idle = key[0] not in needed and any(model == key[0] for model, _ in unused)
         waste[number] = 1 if is_idle else (key in unused) / 2
-        since[number] = notes[-1].since.get(key[0], 0)
-    in_backward &= operators.start >= since[operators.layer]
-    example = ".".join(filter(None, min(unused)))
-    proof = f"No optimizer has the weights of {counted(len(unused), 'layer')}, such as {example}."
-    return _of_operators(budget, Cause.UNUSED_GRADIENTS, proof, waste[operators.layer] * in_backward)
+    return np.asarray(waste[operators.layer] * (rows & in_backward))
 
 
 def _dense_tables(budget: Budget) -> Portion | None:

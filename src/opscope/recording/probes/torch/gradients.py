@@ -1,7 +1,5 @@
 """Notes the layers whose gradients are worked out though no optimizer holds their weights."""
 
-from typing import NamedTuple
-
 import torch
 
 from opscope import _native
@@ -17,72 +15,60 @@ _FIRST_LOOK = 4  # steps; by then each of the optimizers that take turns has had
 _Layer = tuple[str, str]  # a model and a path
 
 
-class _Unused(NamedTuple):
-    version: int  # of its weights, which rises if anything updates them
-    was_seen_twice: bool
-
-
 class GradientProbe(CheckupProbe):
-    """It looks all through the run, since a later stage may train other layers."""
+    """It looks all through the run. A new optimizer begins a stage, which may train other layers."""
 
     subject = "which gradients are used"
     needs = Feature.LAYERS | Feature.STEPS
 
     def __init__(self) -> None:
         super().__init__()
-        self._restarts = 0
-        self._forget()
+        self._restarts = self._looked_at = 0
+        self._begin_stage(0)
         if hasattr(StructureProbe, "latest"):
             StructureProbe.latest.on_new_optimizer = self._look_soon
 
     def started(self) -> None:
-        self._forget()
+        self._begin_stage(0)
         super().started()
 
-    def _forget(self) -> None:
-        self._unused: dict[_Layer, _Unused] = {}
-        self._trained: set[_Layer] = set()  # when its model was last seen at work
+    def _begin_stage(self, time: int) -> None:
+        self._since = time
+        self._versions: dict[_Layer, int] = {}  # of the unused layers' weights; an update raises it
+        self._trained: set[_Layer] = set()
         self._updated: set[_Layer] = set()  # by something other than an optimizer
-        self._since: dict[str, int] = {}
+        self._confirmed: set[_Layer] = set()  # by a second look
         self._noted: object = None
 
     def _look_soon(self) -> None:
         # Ever more rarely, as a program may make a new optimizer in each step.
         if self.steps > self._restarts:
             self._restarts, self.steps = self._restarts + 1, 0
+            # One that was made earlier belongs to this stage, and only steps rarely.
+            if (made := StructureProbe.latest.optimizer_made_at) > self._looked_at > 0:
+                self._begin_stage(made)
             self.start_again()
 
     def check(self) -> None:
         if self.steps < _FIRST_LOOK or not hasattr(StructureProbe, "latest"):
             return
-        held, with_gradients = _look()
-        at_work = {model for model, _ in (*held, *with_gradients)}
-        released = {key for key in self._trained - held if key[0] in at_work}
-        self._since |= {model: _native.now() for model, _ in released}
-        self._trained = (self._trained - released) | held
-        # What two looks have shown still holds for its stage, even if the layer has gone since.
-        unused = {key: own for key, own in self._unused.items() if own.was_seen_twice and key not in held}
-        for key, version in with_gradients.items():
-            earlier = self._unused.get(key)
-            if key in self._updated or (earlier and earlier.version != version):
-                self._updated.add(key)
-                unused.pop(key, None)
-                continue
-            unused[key] = _Unused(version, was_seen_twice=bool(earlier))
-            if not earlier:
-                self.counted_from = self.steps
-        self._unused = unused
-        self._note()
-
-    def _note(self) -> None:
-        unused = self._unused
-        trained = sorted(self._trained) if unused else []
-        if (unused, trained) != self._noted:
-            self._noted = unused, trained
-            listed = [(*key, own.version) for key, own in unused.items()]
-            notes.note_again(
-                "gradients", steps=_native.steps_done(), unused=listed, trained=trained, since=self._since
-            )
+        self._looked_at = _native.now()
+        held, seen = _look()
+        self._updated |= {key for key, version in seen.items() if self._versions.get(key, version) != version}
+        self._trained |= held
+        used = self._trained | self._updated
+        if seen.keys() - used - self._versions.keys():
+            self.counted_from = self.steps  # the reader wants two looks that agree
+        self._confirmed |= seen.keys() & self._versions.keys()
+        self._versions = {key: version for key, version in (seen | self._versions).items() if key not in used}
+        if (state := (set(self._versions), self._confirmed - used)) != self._noted:
+            self._noted = state
+            unused = [
+                (*key, own) for key, own in self._versions.items() if key in seen or key in self._confirmed
+            ]
+            trained = sorted(self._trained) if unused else []
+            steps = _native.steps_done()
+            notes.note_again("gradients", steps=steps, since_ns=self._since, unused=unused, trained=trained)
 
 
 def _look() -> tuple[set[_Layer], dict[_Layer, int]]:

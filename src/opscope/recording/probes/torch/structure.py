@@ -33,6 +33,7 @@ class StructureProbe(Probe):
         self.modules = ModuleNames()
         self.optimizers = Numbered("optimizer")
         self.on_new_optimizer: Callable[[], None] = lambda: None  # called as it takes its first step
+        self.optimizer_made_at = 0  # the latest
         self._watched_steps: set[types.FunctionType] = set()
         self._role: object = None
         self.undo.callback(_native.forget_objects)
@@ -96,6 +97,7 @@ class StructureProbe(Probe):
         def prepare_and_watch(optimizer: Optimizer) -> None:
             prepare(optimizer)
             _native.note_training()
+            self.optimizer_made_at = _native.now()
             notes.note("optimizer made")
             self._watch_step(type(optimizer))
 
