@@ -27,6 +27,7 @@ _FIRST_SEARCH = 6  # steps
 _ENLARGEMENTS = 3
 _MOST_HOLDERS = 4
 _WITNESSES = 8
+_SMALLEST_BLOCK = 512  # bytes of CUDA's allocator; a scalar in one is no view
 # One check falls in the last fifth of any run, so a leak that begins before that has its search.
 _STEPS_PER_GAP, _STEPS_PER_GAP_WHILE_GROWING = 4, 12
 _AGES_PER_GAP = 16
@@ -148,9 +149,20 @@ def _describe(held: _Held, suspects: Suspects, frames: Sequence[types.FrameType]
         **holder_facts.describe(path, frames),
         "bytes": bytes_of(held.suspects),
         "graph_bytes": held.graph_bytes,
+        "through_views": 2 * _bytes_in_use(held) < bytes_of(held.suspects) - held.graph_bytes,
         "all_bytes": _bytes_under(path, held.reached) if references.limit_of(path) else 0,
         "born_ns": [born for births in list(by_frame.values())[:_WITNESSES] for born in births[:_WITNESSES]],
     }
+
+
+def _bytes_in_use(held: _Held) -> float:
+    """Of the suspects that the variable's own tensors keep. A view keeps the whole, and uses a part."""
+    tensors: list[tuple[Any, float]] = [(own.value, own.stands_for) for own in held.reached]
+    return sum(
+        float(max(own.nbytes, _SMALLEST_BLOCK) * count)
+        for own, count in tensors
+        if storage_of(own) in held.suspects
+    )
 
 
 def _bytes_under(path: list[Reached], tensors: list[Reached]) -> int:

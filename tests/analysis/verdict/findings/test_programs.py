@@ -61,6 +61,8 @@ WASTE = {
     "backbone_that_is_not_frozen": ("unused-gradients", "fit"),
     "backbone_of_a_second_stage": ("unused-gradients", "fit"),
     "backbone_that_is_trained_no_more": ("unused-gradients", "fit"),
+    "backbone_that_is_trained_only_later": ("unused-gradients", "fit"),
+    "predictions_with_their_graphs": ("unused-graph", "case_predictions_with_their_graphs"),
     "float64": ("float64", "fit"),
     "dense_table": ("dense-table", "fit"),
     "no_cache": ("repeated-prefix", "case_no_cache"),
@@ -75,6 +77,7 @@ WASTE = {
 # The holder, and the KiB that a step adds.
 LEAKS = {
     "list_of_graphs": ("history", 512),
+    "first_stage": ("previews", 128),
     "global_list": ("OUTPUTS", 128),
     "attribute": ("tracker.records", 517),
     "dictionary": ("seen", 128),
@@ -184,18 +187,21 @@ def test_waste_is_found_with_its_place(verdict_on, case):
     assert sum(row["share"] for row in verdict.budget) == pytest.approx(1)
 
 
-def test_gradients_count_as_unused_only_once_their_training_has_ended(verdict_on):
-    always, later = (
-        verdict_on(f"backbone_that_is_{case}").findings[0]["gain"]
-        for case in ("not_frozen", "trained_no_more")
-    )
-    assert later < 0.85 * always
-
-
 def test_a_slice_that_keeps_its_array_is_named(verdict_on):
     (finding,) = verdict_on("slices_of_arrays").findings
     assert finding["where"]["holder"] == "previews" and ".copy()" in finding["advice"]
     assert finding["bytes_per_step"] == pytest.approx(4e6, rel=0.1)
+
+
+def test_views_that_keep_their_tensors_are_named_with_their_stage(verdict_on):
+    (finding,) = (own for own in verdict_on("first_stage").findings if own["kind"] == "memory-growth")
+    assert ".clone()" in finding["advice"] and "steps 0 to 39" in finding["evidence"]
+    assert all(".clone()" not in own["advice"] for own in verdict_on("items_across_steps").findings)
+
+
+def test_the_graphs_of_all_of_an_evaluations_calls_are_added_up(verdict_on):
+    """Each call keeps four activations of 256 KiB."""
+    assert "60.0 MiB" in verdict_on("predictions_with_their_graphs").findings[0]["cause"]
 
 
 def test_slow_requests_are_tied_to_their_shapes(verdict_on):

@@ -22,26 +22,45 @@ from opscope.formats.kinds import Gauge, Phase, SampleState
 from opscope.formats.notes import DeviceMemory, Holder, Holders, MemoryLimit
 from opscope.units import counted, format_bytes, format_share, format_time
 
+_MOST_STAGES = 4  # the longest; each takes a search of the tensors
 _OTHERWISE = "Nothing shows whether they are needed later, so check before you drop any."
 
 
 def find(run: Run, warnings: list[str]) -> Finding | None:
     if len(run.start) < thresholds.LEAST_GROWTH_STEPS:
         return None
-    found = [
-        (_describe(run, device, old, rate, warnings), device)
-        for device, old in old_tensors(run, _tracks(run))
-        if (rate := growth_per_step(run, device, old))
-    ]
+    found = _of_tensors(run, warnings)
     if outside := outside_growth(run):
         found.append((_describe_outside(run, outside, warnings), 0))
     if not found and (resident := resident_growth(run)):
         found.append((_describe_resident(run, resident, warnings), 0))
     rated = [(finding.figures["bytes_per_step"], finding, device) for finding, device in found if finding]
     if not rated:
-        return None
+        return None if found else _in_an_earlier_stage(run)
     rate, worst, device = max(rated, key=lambda own: own[0])
     return replace(worst, evidence=worst.evidence + _outlook(run, rate, device))
+
+
+def _of_tensors(run: Run, warnings: list[str]) -> list[tuple[Finding | None, int]]:
+    """Each with its device. Growth that is no leak has None."""
+    return [
+        (_describe(run, device, old, rate, warnings), device)
+        for device, old in old_tensors(run, _tracks(run))
+        if (rate := growth_per_step(run, device, old))
+    ]
+
+
+def _in_an_earlier_stage(run: Run) -> Finding | None:
+    """Growth that stopped only because its stage of training did. Other stages may make data for the next."""
+    stages = [own for own in run.steps.stages() if own.end[-1] < run.steps.end[-1]] if run.trains else []
+    for steps in sorted(stages, key=len, reverse=True)[:_MOST_STAGES]:
+        for finding, _ in _of_tensors(Run(run.store, steps), []):
+            if finding:
+                when = (
+                    f"That is in the stage of steps {steps.number[0]:,} to {steps.number[-1]:,}. At its end"
+                )
+                return replace(finding, evidence=f"{when}, {finding.evidence}")
+    return None
 
 
 def without_symptoms(found: list[Finding], leaks: list[Finding], step_us: float) -> list[Finding]:
@@ -314,6 +333,8 @@ def _advice(holder: Holder | None, in_graph: bool) -> str:
             f"Store in {name} the value's .item() or .detach() and not the tensor itself, and run "
             "evaluation under torch.no_grad()."
         )
+    if holder and holder.through_views:
+        return f"{name} has views, each of which keeps its whole tensor alive. Store a .clone() of the view."
     if holder and holder.is_tensor:
         return f"If {name} is the job's result, write its rows to a file as they come. {_OTHERWISE}"
     if name:

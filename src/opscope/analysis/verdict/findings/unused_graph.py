@@ -1,10 +1,17 @@
 """The memory that an autograd graph keeps though no backward pass ever uses it."""
 
+from typing import NamedTuple
+
+import numpy as np
+
+from opscope.analysis.run.intervals import Intervals, union
 from opscope.analysis.run.selection import one_of
+from opscope.analysis.run.switches import detailed_windows
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits, gains
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause
+from opscope.analysis.verdict.budget.run import Run
 from opscope.analysis.verdict.budget.samples import allocating
 from opscope.analysis.verdict.budget.waste import unused_graphs
 from opscope.analysis.verdict.finding import Finding
@@ -13,21 +20,77 @@ from opscope.units import format_bytes
 _ADVICE = "Call the model under torch.inference_mode() or torch.no_grad()."
 
 
+class _Kept(NamedTuple):
+    calls: Intervals  # that show it
+    saved: int  # the bytes that would go
+    alive: int  # all that there are
+
+
 def find(budget: Budget, warnings: list[str]) -> Finding | None:
     run = budget.run
-    if Cause.UNUSED_GRAPH not in budget.proofs or not (calls := unused_graphs(run)[0] & run.examined):
+    if Cause.UNUSED_GRAPH not in budget.proofs:
+        return None
+    calls, proof = unused_graphs(run)[0], budget.proofs[Cause.UNUSED_GRAPH]
+    # Training needs the memory of one graph anyway.
+    if not (found := _of_one_evaluation(run, calls) if run.trains else _of_one_call(run, calls)):
+        if run.trains or calls & run.examined:
+            warnings.append(f"{proof} No backward pass used them. {_ADVICE}")
+        return None
+    calls, saved, alive = found
+    entries = [entry for entry in budget.entries if entry.cause == Cause.UNUSED_GRAPH]
+    seen = allocating(run.store, run.stepping_tracks, calls)
+    where = culprits.place(run.store, [culprits.above_the_model(run.store, own) for own in seen])
+    cause = f"An autograd graph that no backward pass uses keeps {format_bytes(saved)} of activations."
+    if run.trains:
+        cause = f"Evaluation keeps the autograd graph of every call, about {format_bytes(saved)} in all."
+    gain = None if run.trains else gains.gain_of(budget, entries)
+    return Finding("unused-graph", saved / alive, cause, proof, _ADVICE, where, gain=gain)
+
+
+def _of_one_call(run: Run, calls: Intervals) -> _Kept | None:
+    if not (calls := calls & run.examined):
         return None
     start, end = calls.start[-1], calls.end[-1]
     ((alive, kept, largest),) = run.store.rows(
         f"SELECT sum(bytes), sum(bytes) FILTER (start >= {start}), max(bytes) FILTER (start >= {start}) "
         f"FROM allocations WHERE {one_of('track', run.threads)} AND start <= {end} AND freed > {end}"
     )
-    saved, proof = (kept or 0) - 2 * (largest or 0), budget.proofs[Cause.UNUSED_GRAPH]
-    if saved < max(thresholds.GROWTH_IN_ALL_BYTES / 2, (alive or 0) / 3) or run.trains:
-        warnings.append(f"{proof} No backward pass used them. {_ADVICE}")
+    return _if_large(_Kept(calls, (kept or 0) - 2 * (largest or 0), alive or 0))
+
+
+def _of_one_evaluation(run: Run, calls: Intervals) -> _Kept | None:
+    """A result that is kept with its graph keeps all that its call left. A detached one keeps only itself.
+
+    The detailed calls of an evaluation stand for the others.
+    """
+    stage = run.steps.interruptions["evaluate"]
+    windows = detailed_windows(run.store, run.steps.process)
+    owner = np.searchsorted(stage.start, calls.start, "right") - 1
+    is_known = np.diff(owner, append=-1) == 0  # the last call's result is alive in any case
+    if windows is not None:
+        is_known &= windows.within(calls.start, calls.end) == calls.end - calls.start
+    if not is_known.any():
         return None
-    gain = gains.gain_of(budget, [entry for entry in budget.entries if entry.cause == Cause.UNUSED_GRAPH])
-    seen = allocating(run.store, run.stepping_tracks, calls)
-    where = culprits.place(run.store, [culprits.above_the_model(run.store, own) for own in seen])
-    cause = f"An autograd graph that no backward pass uses keeps {format_bytes(saved)} of activations."
-    return Finding("unused-graph", saved / alive, cause, proof, _ADVICE, where, gain=gain)
+    longest = owner[is_known][np.bincount(owner)[owner[is_known]].argmax()]
+    its_calls, last = owner == longest, calls.start[owner == longest][-1]
+    known = union(calls.start[its_calls & is_known], calls.end[its_calls & is_known])
+    start, freed, size = run.store.columns(
+        f"SELECT start, freed, bytes FROM allocations WHERE {one_of('track', run.threads)} "
+        f"AND start BETWEEN {known.start[0]} AND {known.end[-1]} ORDER BY start"
+    ).values()
+    call = np.searchsorted(known.start, start, "right") - 1
+    left = np.flatnonzero(known.contains(start) & (freed > known.end[call]))
+    inner = left[np.diff(call[left], append=-1) == 0]  # the last tensor of a call is its result
+    kept = int(size[inner][freed[inner] > last].sum())
+    if kept <= thresholds.KEPT_PACE * size[inner].sum():
+        return None
+    ((before,),) = run.store.rows(
+        f"SELECT sum(bytes) FROM allocations WHERE {one_of('track', run.threads)} "
+        f"AND start < {stage.start[longest]} AND freed > {last}"
+    )
+    saved = kept * int(its_calls.sum()) // len(known)
+    return _if_large(_Kept(known, saved, saved + (before or 0)))
+
+
+def _if_large(kept: _Kept) -> _Kept | None:
+    return kept if kept.saved >= max(thresholds.GROWTH_IN_ALL_BYTES / 2, kept.alive / 3) else None

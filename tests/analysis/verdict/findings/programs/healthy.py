@@ -331,3 +331,19 @@ def case_backbone_that_is_updated_by_hand():
             for weight in model[0].parameters():
                 weight.sub_(weight.grad, alpha=0.01)
                 weight.grad = None
+
+
+def case_backbone_with_a_rare_optimizer():
+    model = nn.Sequential(mlp(*[512] * 5), nn.Linear(512, 10))
+    often, rarely = sgd(model[1]), sgd(model[0])
+    for _ in range(3):
+        fit(model, [batch(128, 512)] * 12, often)
+        rarely.step()
+
+
+def case_detached_predictions():
+    model, inputs, kept = mlp(256, 256, 256, 512), torch.randn(256, 256), []
+    fit(model, [batch(256, 256)] * 10)
+    model.eval()
+    for _ in range(60):
+        kept.append(model(inputs).detach())

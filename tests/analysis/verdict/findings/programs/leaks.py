@@ -26,6 +26,15 @@ def case_list_of_graphs():
         history.append(loss)  # keeps: list_of_graphs
 
 
+def case_first_stage():
+    model, previews = even_mlp(), []
+    for inputs in steps(model, 40):
+        previews.append((inputs + 1)[0])  # keeps: first_stage
+    optimizer, (inputs, labels) = torch.optim.Adagrad(model.parameters()), batch(128, 256)
+    for _ in range(40):
+        update(optimizer, functional.cross_entropy(model(inputs), labels))
+
+
 def remember(tensor):
     OUTPUTS.append(tensor)  # keeps: global_list
 

@@ -103,6 +103,21 @@ def case_backbone_that_is_trained_no_more():
     fit(model, [batch(128, 512)] * 30, sgd(model[1]))
 
 
+def case_backbone_that_is_trained_only_later():
+    model = nn.Sequential(mlp(*[512] * 5), nn.Linear(512, 10))
+    fit(model, [batch(128, 512)] * 24, sgd(model[1]))
+    fit(model, [batch(128, 512)] * 8)
+
+
+def case_predictions_with_their_graphs():
+    model, inputs = even_mlp(), torch.randn(256, 256)
+    fit(model, [batch(256, 256)] * 10)
+    model.eval()
+    scores = []
+    for _ in range(60):
+        scores.append(model(inputs).sigmoid())
+
+
 def case_float64():
     inputs = torch.from_numpy(np.random.default_rng(0).random((256, 512)))
     fit(mlp(*[512] * 5, 10).double(), [(inputs, torch.zeros(256, dtype=torch.long))] * 8)
