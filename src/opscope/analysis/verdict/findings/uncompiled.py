@@ -195,7 +195,7 @@ def _outside_jit(budget: Budget) -> tuple[Finding, list[Entry]] | None:
         if not name.startswith("<")
         else "Move that work into the jitted function.",
         where,
-        gain=share,
+        gain=min(share + budget.in_line_for(share * budget.total) / budget.total, 1),
         is_at_most=True,
     )
     return finding, [
