@@ -200,6 +200,10 @@ PyObject* steps_done(PyObject*, PyObject*) { return PyLong_FromLongLong(g_steps.
 
 PyObject* steps_ended_method(PyObject*, PyObject*) { return PyLong_FromLongLong(steps_ended()); }
 
+PyObject* source_of_steps(PyObject*, PyObject*) {
+  return PyLong_FromUnsignedLong(g_steps.stand_in ? g_steps.stand_in : g_steps.driver);
+}
+
 PyObject* is_step_cut_short(PyObject*, PyObject*) { return PyBool_FromLong(g_steps.is_cut_short); }
 
 PyObject* steps_in_several_threads(PyObject*, PyObject*) { return PyBool_FromLong(g_steps.takes_turns); }
@@ -284,6 +288,7 @@ PyMethodDef kPhaseMethods[] = {
     {"call_after_steps", call_after_steps, METH_VARARGS, nullptr},
     {"steps_done", steps_done, METH_NOARGS, nullptr},
     {"steps_ended", steps_ended_method, METH_NOARGS, nullptr},
+    {"source_of_steps", source_of_steps, METH_NOARGS, nullptr},
     {"is_step_cut_short", is_step_cut_short, METH_NOARGS, nullptr},
     {"steps_in_several_threads", steps_in_several_threads, METH_NOARGS, nullptr},
     {"note_training", note_training, METH_NOARGS, nullptr},

@@ -183,6 +183,9 @@ def steps_done() -> int:
 def steps_ended() -> int:
     """Rises by one with each step."""
 
+def source_of_steps() -> int:
+    """The name of the optimizer, model or mark that ended the latest step."""
+
 def is_step_cut_short() -> bool: ...
 def steps_in_several_threads() -> bool: ...
 def note_training() -> None: ...

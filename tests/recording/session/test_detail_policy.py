@@ -25,6 +25,7 @@ def simulate(
     is_sparing=True,
     start_events=0,
     factor=lambda step: 1,
+    source=lambda now: 0,
 ):
     """The start and the detail of each step."""
     now = Reading(0, 0, 0)
@@ -45,7 +46,7 @@ def simulate(
         }
         band = bands.get(number := int(2 * math.log2(took * 1e9)), Band(0, 0, now.steps + 1, 0))
         bands[number] = Band(band.steps + 1, band.time + round(took * 1e9), 0, band.since)
-        now = now._replace(time=end, steps=now.steps + 1, bands=bands)
+        now = now._replace(time=end, steps=now.steps + 1, bands=bands, source=source(end))
         if policy.steps_to_wait and (waiting := (waiting or policy.steps_to_wait) - 1) == 0:
             policy.at_step_end(now)
     return steps
@@ -112,6 +113,10 @@ def test_steps_of_a_new_length_get_detail_however_little_is_saved_up():
 
     steps = simulate(9, step_time, events=100_000)
     assert detailed(steps, 3, 4.5) and detailed(steps, 6, 7.5)
+
+
+def test_another_optimizers_steps_get_detail_though_they_take_as_long():
+    assert detailed(simulate(903, events=100_000, source=lambda now: now > 900), 900, 902)
 
 
 def test_a_length_that_comes_back_earns_no_more_than_the_allowance():

@@ -8,6 +8,7 @@ If they are rare, it waits for one of them. All times here are seconds.
 
 import math
 import random
+from collections import defaultdict
 from enum import IntEnum
 from types import MappingProxyType
 from typing import NamedTuple
@@ -53,6 +54,7 @@ class Reading(NamedTuple):
     tensor_bytes: int = 0
     is_server: bool = False  # several threads take steps
     bands: Bands = MappingProxyType({})
+    source: int = 0  # the optimizer or model that ends the steps
 
     @property
     def cost(self) -> float:
@@ -80,7 +82,7 @@ class DetailPolicy:
         self._windows = 0
         self._step_time: float | None = None
         # Each differs from the others by `_SLOWER`, so a run has few, and their windows cost little.
-        self._paces_seen: list[float] = []
+        self._paces_seen: defaultdict[int, list[float]] = defaultdict(list)  # by source
         self._new_pace: float | None = None
         self._lengths = StepLengths()
         self._search: Search | None = None
@@ -197,7 +199,7 @@ class DetailPolicy:
         steps = _STEPS_PER_WINDOW_OF_SERVER if now.is_server else _STEPS_PER_WINDOW
         shapes = [(Level.SHAPES, steps // 2)] if with_shapes else []
         if new_pace:
-            self._paces_seen.append(new_pace)
+            self._paces_seen[now.source].append(new_pace)
             steps = max(steps, min(int(_SECONDS_OF_NEW_PACE / new_pace), _MOST_STEPS_OF_NEW_PACE))
         self._plan, self.steps_to_wait = [(Level.OPERATORS, steps), *shapes, (Level.LIGHT, None)], 1
 
@@ -248,7 +250,7 @@ class DetailPolicy:
         if self._step_time and not _is_same_pace(took / steps, self._step_time):
             self._bring_shapes_forward()
         self._step_time, self._tempo_since = took / steps, now
-        is_seen = any(_is_same_pace(took / steps, pace) for pace in self._paces_seen)
+        is_seen = any(_is_same_pace(took / steps, pace) for pace in self._paces_seen[now.source])
         if self.detail is Level.LIGHT and not is_seen:
             self._new_pace = took / steps
 

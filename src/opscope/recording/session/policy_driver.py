@@ -81,4 +81,5 @@ class PolicyDriver:
             _native.tensor_bytes(),
             _native.steps_in_several_threads(),
             {number: Band(*rest) for number, *rest in _native.step_bands()},
+            _native.source_of_steps(),
         )
