@@ -97,6 +97,16 @@ def test_an_optimizer_that_takes_over_carries_the_count_on():
     assert [(row["step"], row["total_us"]) for row in steps_of(run)] == [(n, 100) for n in range(5)]
 
 
+@pytest.mark.parametrize(("probing", "count"), [(20, 180), (1, 120)])
+def test_optimizers_that_take_long_turns_all_have_steps(probing, count):
+    run, start = Recording(), 0
+    for turn in range(3):
+        train(run, range(40 * turn, 40 * (turn + 1)), start)
+        train(run, range(probing * turn, probing * (turn + 1)), start + 4000, optimizer="Adam")
+        start += 4000 + 100 * probing
+    assert [row["step"] for row in steps_of(run)] == list(range(count))
+
+
 def test_marked_steps_override_the_optimizer_and_cut_phases():
     run = train(Recording(), range(4))
     run.phase(Phase.STEP, 0, 220, number=0)

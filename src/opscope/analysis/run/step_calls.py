@@ -45,10 +45,24 @@ def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
     """Optimizers that are used in the same stretch of time share steps; later ones carry the count on."""
     rows = np.flatnonzero(phases.phase == Phase.OPTIMIZER)
     rows = rows[np.argsort(phases.name[rows], kind="stable")]
-    optimizers = np.split(rows, np.flatnonzero(np.diff(phases.name[rows])) + 1)
+    place = np.cumsum(phases.phase == Phase.OPTIMIZER)
+    optimizers = [
+        turn
+        for calls in np.split(rows, np.flatnonzero(np.diff(phases.name[rows])) + 1)
+        for turn in _turns(calls, place)
+    ]
     batches = phases.start[phases.phase == Phase.DATA]
     chosen = [_pace_setter(phases, stretch, batches) for stretch in _in_use_together(phases, optimizers)]
     return _numbered_on(phases, [calls[np.argsort(phases.end[calls], kind="stable")] for calls in chosen])
+
+
+def _turns(calls: _Rows, place: Times) -> list[_Rows]:
+    """An optimizer's calls, cut where it rests for another's stage, as training does for a linear probe.
+
+    `place` counts the calls of all optimizers. One that only steps rarely stays whole.
+    """
+    rests = np.flatnonzero(np.diff(place[calls]) > STEPS_OF_A_STAGE) + 1
+    return np.split(calls, rests) if len(calls) >= STEPS_OF_A_STAGE * (len(rests) + 1) else [calls]
 
 
 def _in_use_together(phases: Phases, subjects: list[_Rows]) -> list[list[_Rows]]:
