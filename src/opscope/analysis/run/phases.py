@@ -150,10 +150,16 @@ def _evaluation(store: Store, phases: Phases) -> Intervals:
         store, phases.name, phases.detail, lambda calls: 4 * len(np.unique(passes[calls])) <= passes[-1]
     )
     evaluates &= ~generating_in_training(store, phases)
+    stretch = np.cumsum(updates | learns)
+    # A backward pass with no learning call before it goes through these, as when an input is optimized.
+    edges = np.flatnonzero(updates | learns)
+    is_differentiated = np.append(phases.phase[edges] == Phase.BACKWARD, False) & ~np.append(
+        False, learns[edges]
+    )
+    evaluates &= ~(is_differentiated[stretch] & calls_with(store, phases, "builds_graph", True))
     if not evaluates.any():
         return union()
     # A run reaches from the first batch that is fetched after an update to its last call.
-    stretch = np.cumsum(updates | learns)
     runs, last = np.unique(stretch[evaluates][::-1], return_index=True)
     opening = (evaluates | (phases.phase == Phase.DATA)) & np.isin(stretch, runs)
     first = np.unique(stretch[opening], return_index=True)[1]

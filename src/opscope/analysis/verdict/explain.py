@@ -23,6 +23,7 @@ from opscope.analysis.verdict.failed_parts import FailedParts
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings import (
     advice,
+    beside_the_steps,
     copied_pages,
     dominant_layer,
     donation,
@@ -205,6 +206,7 @@ def _explain_budgets(store: Store, others: list[Finding]) -> Explanation:
         else:
             observations.append(f"{drift.cause} {drift.evidence}")
     found += filter(None, [attempt("The memory of unused graphs", unused_graph.find, budget, warnings)])
+    found += attempt("The loops beside the steps", beside_the_steps.find, budget, warnings) or []
     step_us = budget.total / len(run.start) / 1000
     others = [
         attempt("The gain of fewer threads", oversubscription.within_the_limit, one, works[0]) or one

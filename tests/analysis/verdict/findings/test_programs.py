@@ -63,6 +63,8 @@ WASTE = {
     "backbone_that_is_trained_no_more": ("unused-gradients", "fit"),
     "backbone_that_is_trained_only_later": ("unused-gradients", "fit"),
     "predictions_with_their_graphs": ("unused-graph", "case_predictions_with_their_graphs"),
+    "waiting_in_prediction": ("blocked", "write_out"),
+    "choosing_the_next_examples": ("input-bound", "spin"),
     "float64": ("float64", "fit"),
     "dense_table": ("dense-table", "fit"),
     "no_cache": ("repeated-prefix", "case_no_cache"),
@@ -202,6 +204,14 @@ def test_views_that_keep_their_tensors_are_named_with_their_stage(verdict_on):
 def test_the_graphs_of_all_of_an_evaluations_calls_are_added_up(verdict_on):
     """Each call keeps four activations of 256 KiB."""
     assert "60.0 MiB" in verdict_on("predictions_with_their_graphs").findings[0]["cause"]
+
+
+def test_calls_that_backward_goes_through_are_no_evaluation(verdict_on):
+    assert "evaluation" not in [row["cause"] for row in verdict_on("optimizing_an_input").budget]
+
+
+def test_a_long_loop_after_the_steps_is_said_to_be_unchecked(verdict_on):
+    assert "30 calls of Sequential after the steps" in " ".join(verdict_on("waiting_in_prediction").warnings)
 
 
 def test_slow_requests_are_tied_to_their_shapes(verdict_on):

@@ -98,11 +98,15 @@ class OwnTime:
         return found
 
     def _evaluation(self, moments: Intervals) -> list[Entry]:
-        """Calls whose results are trained on, as a policy's actions are, are the model's own work."""
+        """Calls whose results are trained on, as a policy's actions are, are the model's own work. The code
+        between such calls makes its input.
+        """
+        calls = self.run.during(Phase.FORWARD, self.tracks)
         return [
-            replace(entry, cause=Cause.ARITHMETIC) if entry.seen and self.feeding.feeds(entry.seen) else entry
+            replace(entry, cause=cause) if entry.seen and self.feeding.feeds(entry.seen) else entry
+            for part, cause in ((moments & calls, Cause.ARITHMETIC), (moments - calls, Cause.INPUT))
             for entry in spread(
-                Cause.EVALUATION, self._at_work(moments) * self.run.scale(moments), self._seen(moments)
+                Cause.EVALUATION, self._at_work(part) * self.run.scale(part), self._seen(part)
             )
         ]
 

@@ -69,9 +69,12 @@ def _of_operators(budget: Budget, cause: Cause, proof: str, waste: np.ndarray) -
         float((times * waste) @ own.weight / max(times @ own.weight, 1))
         for times in (_arithmetic(budget), own.dispatch)
     )
-    # Another stage of the run may call another model, from another line.
-    has_waste = budget.run.per_step(own.cover(waste > 0)) > 0
-    return _portion(budget, cause, proof, *parts, steps=has_waste)
+    return _portion(budget, cause, proof, *parts, steps=_steps_with(budget, waste > 0))
+
+
+def _steps_with(budget: Budget, chosen: np.ndarray) -> np.ndarray:
+    """Those with such an operator. Another stage of the run may call another model, from another line."""
+    return np.asarray(budget.run.per_step(budget.operators[0].cover(chosen)) > 0)
 
 
 def _shaped_arithmetic(budget: Budget) -> np.ndarray:
@@ -284,8 +287,10 @@ def _float64(budget: Budget) -> Portion | None:
     if not wide:
         return None
     shaped = _shaped_arithmetic(budget)
-    share = shaped[np.isin(operators.detail, wide)].sum() / max(shaped.sum(), 1)
-    return _portion(budget, Cause.FLOAT64, f"{share:.0%} of the arithmetic is on float64 tensors.", share / 2)
+    is_wide = np.isin(operators.detail, wide)
+    share = shaped[is_wide].sum() / max(shaped.sum(), 1)
+    proof = f"{share:.0%} of the arithmetic is on float64 tensors."
+    return _portion(budget, Cause.FLOAT64, proof, share / 2, steps=_steps_with(budget, is_wide))
 
 
 def _listed(value: object) -> list[Any]:

@@ -347,3 +347,10 @@ def case_detached_predictions():
     model.eval()
     for _ in range(60):
         kept.append(model(inputs).detach())
+
+
+def case_optimizing_an_input():
+    model, (inputs, labels) = mlp(*[512] * 5, 10), batch(128, 512)
+    fit(model, [(inputs, labels)] * 4)
+    model.eval().requires_grad_(False)
+    fit(model, [(inputs.requires_grad_(), labels)] * 20, torch.optim.SGD([inputs], 0.01))

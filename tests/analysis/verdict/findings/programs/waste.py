@@ -118,6 +118,37 @@ def case_predictions_with_their_graphs():
         scores.append(model(inputs).sigmoid())
 
 
+def write_out():
+    time.sleep(0.02)
+
+
+def case_waiting_in_prediction():
+    model, inputs = even_mlp(), torch.randn(128, 256)
+    fit(model, [batch(128, 256)] * 10)
+    with torch.no_grad():
+        for _ in range(30):
+            model.eval()(inputs)
+            write_out()
+
+
+@torch.no_grad()
+def choose_examples(model, pool):
+    for _ in range(2):
+        model.eval()(pool[0])
+        spin(400_000)
+    model.train()
+    return pool
+
+
+def case_choosing_the_next_examples():
+    model, examples = even_mlp(), batch(128, 256)
+    optimizer = sgd(model)
+    for step in range(40):
+        if step % 5 == 4:
+            examples = choose_examples(model, examples)
+        update(optimizer, functional.cross_entropy(model(examples[0]), examples[1]))
+
+
 def case_float64():
     inputs = torch.from_numpy(np.random.default_rng(0).random((256, 512)))
     fit(mlp(*[512] * 5, 10).double(), [(inputs, torch.zeros(256, dtype=torch.long))] * 8)

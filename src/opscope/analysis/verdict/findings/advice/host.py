@@ -53,7 +53,7 @@ def slow_input(words: Words) -> Finding:
         evidence, advice = f"{evidence} {reason.evidence}", reason.advice
     elif _needs_the_result(words):
         evidence += " It uses the model's last result, so it cannot be done ahead of time."
-        advice = _cheaper(words) or _NO_FIX
+        advice = fix_for_the_code(words)
     elif words.state == SampleState.WAITING and not has_loader and overlap.is_a_wait_without_a_waker(words):
         advice = _NO_FIX
     elif words.state == SampleState.WAITING:
@@ -84,7 +84,7 @@ def host(words: Words) -> Finding:
     kind, subject = (
         ("blocked", "Waiting") if words.part.cause == Cause.BLOCKED else ("host-work", "Host work")
     )
-    subject, evidence, advice = f"{subject} beside the model", words.doing(), _cheaper(words) or _NO_FIX
+    subject, evidence, advice = f"{subject} beside the model", words.doing(), fix_for_the_code(words)
     if waiting := _waiting_place(words):
         at = f" in {waiting}" if waiting.function else ""
         if 2 * time_of(entry for entry in words.part.entries if entry.is_for_a_lock) > time_of(
@@ -124,6 +124,10 @@ def collections(words: Words) -> Finding:
     if counts["generation 2"] > counts["generation 1"]:
         advice = "The program calls gc.collect() itself: take that call out of the loop, or make it rare."
     return words.finding("gc-pause", "Python's garbage collector", evidence, advice)
+
+
+def fix_for_the_code(words: Words) -> str:
+    return _cheaper(words) or _NO_FIX
 
 
 def _cheaper(words: Words) -> str | None:
