@@ -107,6 +107,16 @@ def test_optimizers_that_take_long_turns_all_have_steps(probing, count):
     assert [row["step"] for row in steps_of(run)] == list(range(count))
 
 
+def test_an_optimizer_that_spans_the_turns_of_others_loses_none_of_the_pace_setters_steps():
+    run = Recording()
+    for turn in range(3):
+        train(run, range(400 * turn, 400 * (turn + 1)), 50_000 * turn)
+        train(run, range(20 * turn, 20 * (turn + 1)), 50_000 * turn + 40_000, optimizer="Adam")
+    for number, start in enumerate((81, 142_081)):
+        run.phase(Phase.OPTIMIZER, start, start + 1, "LBFGS", number)
+    assert len(steps_of(run)) == 1200
+
+
 def test_marked_steps_override_the_optimizer_and_cut_phases():
     run = train(Recording(), range(4))
     run.phase(Phase.STEP, 0, 220, number=0)

@@ -1,6 +1,5 @@
 """Which of a process' marks, optimizer steps, model calls or backward passes end its steps."""
 
-from collections import defaultdict
 from typing import Literal
 
 import numpy as np
@@ -44,16 +43,19 @@ def _marked(phases: Phases) -> _Rows:
 def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
     """Optimizers that are used in the same stretch of time share steps; later ones carry the count on."""
     rows = np.flatnonzero(phases.phase == Phase.OPTIMIZER)
-    rows = rows[np.argsort(phases.name[rows], kind="stable")]
     place = np.cumsum(phases.phase == Phase.OPTIMIZER)
-    optimizers = [
-        turn
-        for calls in np.split(rows, np.flatnonzero(np.diff(phases.name[rows])) + 1)
-        for turn in _turns(calls, place)
-    ]
+    turns = [turn for calls in _grouped(rows, phases.name) for turn in _turns(calls, place)]
     batches = phases.start[phases.phase == Phase.DATA]
-    chosen = [_pace_setter(phases, stretch, batches) for stretch in _in_use_together(phases, optimizers)]
+    chosen = [
+        _pace_setter(phases, _grouped(np.concatenate(stretch), phases.name), batches)
+        for stretch in _in_use_together(phases, turns)
+    ]
     return _numbered_on(phases, [calls[np.argsort(phases.end[calls], kind="stable")] for calls in chosen])
+
+
+def _grouped(rows: _Rows, key: Times) -> list[_Rows]:
+    rows = rows[np.argsort(key[rows], kind="stable")]
+    return np.split(rows, np.flatnonzero(np.diff(key[rows])) + 1)
 
 
 def _turns(calls: _Rows, place: Times) -> list[_Rows]:
@@ -102,14 +104,12 @@ def _model_calls(store: Store, phases: Phases) -> _Rows:
         calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))
     if not calls.any():
         return np.flatnonzero(calls)
-    names = defaultdict[str | None, list[int]](list)
-    for number in np.unique(phases.name[calls]).tolist():
-        names[store.dimensions.names[number].name.partition("#")[0] if number else None].append(number)
-    classes = [np.flatnonzero(calls & np.isin(phases.name, own)) for own in names.values()]
+    numbers, index = np.unique(phases.name, return_inverse=True)
+    labels = [store.dimensions.names[n].name.partition("#")[0] if n else "" for n in numbers.tolist()]
+    classes = _grouped(np.flatnonzero(calls), np.unique(labels, return_inverse=True)[1][index])
     if not classes[1:]:
         return classes[0]
-    trained = store.derived(trained_models)
-    is_trained = np.isin(phases.name, [number for own in trained for number in names.get(own, ())])
+    is_trained = np.isin(labels, list(store.derived(trained_models)))[index]
     # Compile time is left out, or a jitted initialiser that is called once could outweigh the loop.
     dur = phases.end - phases.start
     running = dur - phases.cover(phases.phase == Phase.COMPILE).within(phases.start, phases.end) + 1

@@ -29,7 +29,7 @@ class GradientProbe(CheckupProbe):
             StructureProbe.latest.on_new_optimizer = self._look_soon
 
     def started(self) -> None:
-        self._begin_stage(0)
+        self._begin_stage(self._since)
         super().started()
 
     def _begin_stage(self, time: int) -> None:
