@@ -7,7 +7,7 @@ import numpy as np
 
 from opscope.analysis.run.intervals import Intervals, union
 from opscope.analysis.run.phases import Phases
-from opscope.analysis.run.step_calls import STEPS_OF_A_STAGE
+from opscope.analysis.run.step_calls import STEPS_OF_A_STAGE, is_call_of_a_model
 from opscope.analysis.run.steps import Steps
 from opscope.formats.kinds import Phase
 from opscope.reading.tables.store import Store
@@ -30,8 +30,7 @@ def other_loops(store: Store, steps: Steps, phases: Phases) -> Iterator[Loop]:
     learning = phases.start[np.isin(phases.phase, [Phase.BACKWARD, Phase.OPTIMIZER])]
     first = learning[0] if steps.basis == "optimizer" else steps.start[0]
     names = store.dimensions.names
-    is_call = (phases.phase == Phase.FORWARD) & np.isin(phases.track, steps.track) & (phases.name > 0)
-    is_call &= ~np.isin(phases.name, [number for number, own in names.items() if own.category == "module"])
+    is_call = is_call_of_a_model(store, phases) & np.isin(phases.track, steps.track) & (phases.name > 0)
     # If the steps go on calling a model, its first calls are their warm-up, as a policy's first rollout is.
     goes_on = np.isin(phases.name, phases.name[is_call & (phases.end > first)])
     sides = {"before": (phases.end <= first) & ~goes_on, "after": phases.start >= steps.end.max()}

@@ -92,13 +92,18 @@ def _pace_setter(phases: Phases, optimizers: list[_Rows], batches: Times) -> _Ro
     return max(paced, key=lambda calls: int(phases.end[calls[0]]))
 
 
+def is_call_of_a_model(store: Store, phases: Phases) -> NDArray[np.bool_]:
+    """As against one of a module without weights, such as a loss."""
+    no_models = [number for number, name in store.dimensions.names.items() if name.category == "module"]
+    return np.asarray((phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models))
+
+
 def _model_calls(store: Store, phases: Phases) -> _Rows:
     """The calls of the class of model that took the most time, leaving out losses and modules that prepare
     data. One that is trained comes before those that are not, such as a teacher or an optimizer's helper.
     Other classes count too if they do such work for a stage of their own, before it or after it.
     """
-    no_models = [number for number, name in store.dimensions.names.items() if name.category == "module"]
-    calls = (phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models)
+    calls = is_call_of_a_model(store, phases)
     for track in np.unique(phases.track[phases.phase == Phase.DATA]):
         here = phases.track == track
         calls &= ~(here & phases.cover(here & (phases.phase == Phase.DATA)).contains(phases.start))

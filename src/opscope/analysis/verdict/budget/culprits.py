@@ -76,6 +76,11 @@ def blame(store: Store, activities: Sequence[Activity], origin: Origin = Origin.
     return Culprit(Where(function.name, function.file, line or function.line), chosen, called_by)
 
 
+def is_inside(activity: Activity, function: int, line: int | None) -> bool:
+    """Whether its stack goes through that function: at that line, or without one at any."""
+    return any(frame.function == function and line in (None, frame.line) for frame in activity.frames)
+
+
 def place(store: Store, activities: Sequence[Activity]) -> Where:
     culprit = blame(store, activities)
     return culprit.where if culprit else Where()

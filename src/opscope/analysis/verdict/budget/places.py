@@ -14,6 +14,7 @@ from opscope.analysis.verdict.budget.culprits import (
     above_the_model,
     blame,
     function_of,
+    is_inside,
     total,
     users_frames,
 )
@@ -84,12 +85,7 @@ def _heaviest(budget: Budget, whole: Part) -> Part | None:
         return None
 
     def through(line: int | None) -> list[Entry]:
-        return [
-            entry
-            for entry in whole.entries
-            if entry.seen
-            and any(f.function == culprit.function and line in (None, f.line) for f in entry.seen.frames)
-        ]
+        return [own for own in whole.entries if own.seen and is_inside(own.seen, culprit.function, line)]
 
     part = whole._replace(entries=through(None))
     # The loop's own function has many jobs, and each of its lines is one.

@@ -45,11 +45,7 @@ def _slow_code(budget: Budget, loop: Loop, whole: float) -> Iterator[Finding]:
     # The loop's own function has many jobs, and each of its lines is one.
     calling = {frame.function for own in run.samples.within(tracks, loop.calls) for frame in own.frames}
     line = culprit.where.line if culprit.function in calling else None
-    seen = [
-        own
-        for own in seen
-        if any(frame.function == culprit.function and line in (None, frame.line) for frame in own.frames)
-    ]
+    seen = [own for own in seen if culprits.is_inside(own, culprit.function, line)]
     time = min(culprits.total(seen), moments.total)
     if time < max(thresholds.LEAST_GAIN * whole, thresholds.LEAST_SAMPLED_NS):
         return
