@@ -43,6 +43,13 @@ TITLES = {
     "many_modules": "5,000 modules that do next to nothing",
     "tiny_allocations": "2,000 tiny allocations a step",
 }
+JOBS = {
+    "loader_workers": "Training with 4 loader workers",
+    "two_ranks": "Two ranks of DDP on gloo",
+    "fastapi_server": "FastAPI on uvicorn, with its client",
+    "flask_server": "Flask with a thread for each request, with its client",
+    "model_behind_queues": "FastAPI with the model in another process, with its client",
+}
 PAIRS = 3
 EXTREMES = ("many_threads", "many_modules", "tiny_allocations")
 
@@ -51,7 +58,7 @@ def measure(scale: float) -> Iterator[Measure]:
     with tempfile.TemporaryDirectory() as folder:
         capture = Path(folder, "run.opscope")
         delays, memory = {}, {}
-        for name, title in TITLES.items():
+        for name, title in (TITLES | JOBS).items():
             pairs = [side_by_side(name, capture, 12 * min(2 * scale, 1), 10 * scale) for _ in range(PAIRS)]
             step = median(plain["cpu_per_step"] for plain, _ in pairs)
             added = [
@@ -64,6 +71,8 @@ def measure(scale: float) -> Iterator[Measure]:
                 at_most=5 if name in EXTREMES else 3,
                 unit="%",
             )
+            if name in JOBS:  # on one core, their processes delay each other
+                continue
             memory[title] = (
                 median(recorded["resident"] - plain["resident"] for plain, recorded in pairs) / 1e6
             )
@@ -81,12 +90,14 @@ def measure(scale: float) -> Iterator[Measure]:
 
 
 def start(name: str, capture: Path | None, settle: float, seconds: float, core: int | None = None, env=None):
-    recorder = [*OPSCOPE, "run", "-q", "--overwrite", "-o", capture] if capture else [sys.executable]
+    recorder = [*OPSCOPE, "run", "--overwrite", "-o", capture] if capture else [sys.executable]
+    programs = PROGRAMS.with_name("job_programs.py") if name in JOBS else PROGRAMS
     process = subprocess.Popen(
-        [*recorder, PROGRAMS, name, str(settle), str(seconds)],
+        [*recorder, programs, name, str(settle), str(seconds)],
         env=os.environ | STEADY_MALLOC | SAME_HASHES | (env or {}),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,  # `--quiet` would also turn off the watch for hangs, which has a cost
         preexec_fn=None if core is None else lambda: os.sched_setaffinity(0, {core}),
     )
     process.stdout.readline()

@@ -1,5 +1,6 @@
 """Programs for bench_long.py. `long_programs.py NAME SETTLE SECONDS` prints its figures as JSON."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -8,6 +9,8 @@ import resource
 import sys
 import threading
 import time
+
+import psutil
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -180,11 +183,23 @@ def flax_mlp():
     return step
 
 
-def main(name, settle, seconds):
+def cpu_time_of_job():
+    """Of all its processes, those of `opscope run` itself and those that have ended too."""
+    root = psutil.Process(os.getppid() if "OPSCOPE_RECORDINGS" in os.environ else None)
+    total = 0
+    for process in (root, *root.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess, OSError):
+            ended = process.cpu_times()
+            # The kernel's number for a process's clock, which is exact where /proc counts in ticks of 10 ms.
+            total += time.clock_gettime(~process.pid << 3 | 2) + ended.children_user + ended.children_system
+    return total
+
+
+def main(program, settle, seconds):
     # Once a process has had a second thread, malloc takes locks. Importing NumPy starts one on any machine
     # with two cores, but not in a process that is pinned to one.
     threading.Thread().start()
-    step = globals()[name]()
+    step = program()
     for _ in range(3):
         step()
     # A full collection of what the imports made takes over 100 ms, recorded or not, and would hide any delay.
@@ -196,13 +211,13 @@ def main(name, settle, seconds):
 
     def run_for(duration):
         nonlocal longest
-        count, cpu, last = 0, time.process_time(), time.perf_counter()
+        count, cpu, last = 0, cpu_time_of_job(), time.perf_counter()
         end = last + duration
         while last < end:
             step()
             now = time.perf_counter()
             count, longest, last = count + 1, max(longest, now - last), now
-        return count, time.process_time() - cpu
+        return count, cpu_time_of_job() - cpu
 
     run_for(settle)
     count, cpu = run_for(seconds)
@@ -211,4 +226,4 @@ def main(name, settle, seconds):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(float, sys.argv[2:]))
+    main(globals()[sys.argv[1]], *map(float, sys.argv[2:]))

@@ -41,7 +41,9 @@ int64_t tick() {
   for (auto& [handle, sink] : g_state->sinks) sink.poll();
   Lock lock(g_lock);
   clock::steer();
-  return g_state->is_light && g_state->is_crash_safe ? kLightPeriod : kPeriod;
+  const bool has_detail =
+      std::exchange(g_state->detail_events_at_tick, g_state->detail_events) != g_state->detail_events;
+  return (g_state->is_light || !has_detail) && g_state->is_crash_safe ? kLightPeriod : kPeriod;
 }
 
 void gather_rings() {

@@ -26,9 +26,14 @@ std::atomic<int64_t> g_first_step{0}, g_last_machine{0}, g_last_memory{0}, g_cos
 
 // A forked process shares its parent's pages until either writes to them.
 std::atomic<bool> g_is_fork{false};
-std::atomic<int64_t> g_unshared{0}, g_unshared_due{0}, g_most_resident{0}, g_most_resident_at{0};
+std::atomic<int64_t> g_unshared{0}, g_resident{0}, g_most_resident{0}, g_most_resident_at{0};
+
+struct PageWalk {
+  int64_t time = 0, cost = 0, faults = 0, resident = 0;
+} g_last_walk;
+
 [[maybe_unused]] const int g_fork_hook = pthread_atfork(
-    nullptr, nullptr, [] { g_is_fork = true, g_unshared = g_unshared_due = g_most_resident = 0; });
+    nullptr, nullptr, [] { g_is_fork = true, g_unshared = g_most_resident = 0, g_last_walk = {}; });
 
 bool is_due(std::atomic<int64_t>& last, int64_t now, int64_t since, int64_t shortest, int64_t factor = 1) {
   const int64_t age = now - since;
@@ -102,13 +107,20 @@ int64_t in_line_after_a_nap(TurnReading& turn, int64_t was_off_cpu, int64_t off_
   return 2 * in_line > off_cpu - was_off_cpu ? in_line : 0;
 }
 
-// The kernel walks every page to answer, so this runs on our own thread, for at most 1% of the time.
+// The kernel walks every page to answer, so this runs on our own thread, for at most 1% of the time and ever
+// less. A process gains a page through a fault, or when its parent writes to a shared one, which is rare.
 void measure_unshared(int64_t now) {
-  if (!g_is_fork || now < g_unshared_due) return;
+  constexpr int64_t kLeastChange = 2 << 20;
+  PageWalk& last = g_last_walk;
+  const int64_t gap = now - last.time, age = last.time - recorder::open_since();
+  if (!g_is_fork || gap < std::max(100 * last.cost, age / 8)) return;
+  const int64_t faults = page_faults();
+  const int64_t change = (faults - last.faults) * getpagesize() + std::abs(g_resident - last.resident);
+  if (change < std::max(kLeastChange, g_unshared / 32) && gap < 7 * age) return;
   const int64_t began = cpu_time(CLOCK_THREAD_CPUTIME_ID);  // time spent waiting for a CPU is not a cost
   const std::string sums = read_file_start("/proc/self/smaps_rollup", 2048);
   g_unshared = bytes_after(sums, "Private_Dirty:");
-  g_unshared_due = now + 100 * (cpu_time(CLOCK_THREAD_CPUTIME_ID) - began);
+  last = {now, cpu_time(CLOCK_THREAD_CPUTIME_ID) - began, faults, g_resident};
 }
 
 }  // namespace
@@ -178,7 +190,7 @@ void measure_memory_now(ThreadLog& thread) {
   const int64_t now = clock::now();
   const std::string status = read_file_start("/proc/self/status", 4096);
   const int64_t size = bytes_after(status, "VmRSS:"), highest = bytes_after(status, "VmHWM:");
-  write_counter(thread, resident, now, size, kMemory);
+  write_counter(thread, resident, now, g_resident = size, kMemory);
   write_counter(thread, own, now, size - bytes_after(status, "RssFile:") - bytes_after(status, "RssShmem:"),
                 kMemory);
   // The first reading of a recording may be of a peak from before it.

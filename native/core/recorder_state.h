@@ -41,7 +41,7 @@ struct State {
   bool is_sparing = false;
   bool is_light = false, follows_layers = false, has_rings_in_files = false, is_crash_safe = false;
   History<bool> was_light;
-  uint64_t detail_events = 0;
+  uint64_t detail_events = 0, detail_events_at_tick = 0;
   int overflow_told_to = 0;  // the newest sink when an overflow was last reported
   size_t definitions_at_fork = 0, definitions_saved = 0;
 

@@ -16,8 +16,14 @@ namespace opscope {
 namespace {
 
 constexpr int64_t kNetworkDiskPeriod = 2'000'000'000;  // asking for its free space is a trip to a server
-constexpr int64_t kPhaseSumsPeriod = 1'000'000'000;
+constexpr int64_t kPhaseSumsPeriod = 1'000'000'000, kMovedPeriod = 900'000'000;
 constexpr size_t kStateSize = 256;  // fixed, so that a full disk still has room to say that it is full
+
+// As `last_move` in analysis/verdict/endings/hang.py has it.
+bool is_a_move(const Event& event) {
+  const Phase phase = Phase(event.field[kSubjectKind]);
+  return event.table == kPhases && phase != Phase::kGc && phase != Phase::kOpscope;
+}
 
 }  // namespace
 
@@ -56,6 +62,10 @@ void Sink::poll() {
   const int64_t now = clock::now();
   watch_disk(now);
   if (now >= next_peak_) write_peak();
+  if (!error_ && now >= next_moved_ && std::exchange(has_moved_, false)) {
+    overwrite_file_start(folder().substr(0, folder().rfind('/')) + "/moved.opscope", "\n");
+    next_moved_ = now + kMovedPeriod;
+  }
 }
 
 void Sink::write_peak() {
@@ -152,6 +162,7 @@ void Sink::take_clipped(Event event) {
 
 void Sink::take(const Event& event) {
   recent_.add(event);
+  has_moved_ |= is_a_move(event);
   if (is_detail(event) && quota_.evicts()) return detail_.add(event);
   if (!options_.may_thin || !Thinning::applies_to(event)) return light_.add(event);
   thinning_.add(event);

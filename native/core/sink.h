@@ -70,12 +70,12 @@ class Sink {
   uint16_t ever_wanted_ = 0, wanted_before_pause_ = 0;
   History<uint16_t> features_then_;
   int64_t resumed_at_ = 0, paused_at_ = 0, cut_at_ = 0;
-  bool crash_safe_ = false, overflowed_ = false, closed_ = false;
+  bool crash_safe_ = false, overflowed_ = false, closed_ = false, has_moved_ = false;
   int error_ = 0;
   size_t definitions_written_ = 0;
   uint64_t definition_bytes_ = 0;
   Quota quota_;
-  int64_t next_disk_check_ = 0, next_peak_ = 0, next_phase_sums_ = 0;
+  int64_t next_disk_check_ = 0, next_peak_ = 0, next_phase_sums_ = 0, next_moved_ = 0;
   uint64_t peak_version_ = 0, peak_size_ = 0;
   Segments light_, detail_;
   Thinning thinning_;

@@ -52,7 +52,7 @@ bool is_gone_from_this_host(const std::string& name) {
 }  // namespace
 
 Survey::Survey(std::string capture) : capture_(std::move(capture)) {
-  size_ = 2 * Quota::kBlock;  // the folder and capture.json
+  size_ = 3 * Quota::kBlock;  // the folder, capture.json and moved.opscope
   struct stat counter;
   if (stat((capture_ + "/usage.opscope").c_str(), &counter) == 0) size_ += in_whole_blocks(counter.st_size);
   for (const std::string& name : sorted_names(capture_)) {

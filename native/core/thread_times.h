@@ -24,6 +24,12 @@ inline int64_t time_in_the_kernel() {
   return usage.ru_stime.tv_sec * int64_t{1'000'000'000} + usage.ru_stime.tv_usec * 1000;
 }
 
+inline int64_t page_faults() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
+
 struct Switches {
   int64_t sleeps, preemptions;
 };

@@ -59,7 +59,8 @@ bool to_utf8(PyObject* text, std::string& utf8);
 
 // Null if the object is null or lacks it. No `__getattr__` of the program's runs, and no exception is left.
 inline Owned attribute(PyObject* object, PyObject* name) {
-  Owned value(object ? PyObject_GenericGetAttr(object, name) : nullptr);
+  // The last argument spares it the making of an AttributeError, which takes ten times as long as the search.
+  Owned value(object ? _PyObject_GenericGetAttrWithDict(object, name, nullptr, 1) : nullptr);
   if (object && !value) PyErr_Clear();
   return value;
 }

@@ -20,6 +20,7 @@ constexpr int64_t kPeriod = 100'000'000;
 
 constexpr int64_t kIdlePeriod = 1'000'000'000, kLightPeriod = 300'000'000;
 constexpr int64_t kAgePerGap = 16, kLongestGap = 800'000'000;
+constexpr uint64_t kFewEvents = 1000;  // which cost about as much as one run of the callback
 
 PyObject* g_callback = nullptr;
 bool g_is_last_tick = false;  // the callback has taken itself away, and a thread cannot join itself
@@ -62,20 +63,27 @@ Idling* g_idling = new Idling;
 
 extern Ticker* g_ticker;
 
-// While light steps keep coming, the callback has little to do. It runs more rarely as the run goes on.
+// The callback has little to do while light steps keep coming, and in a process that takes no steps and runs
+// few operators, as most of a large job's do. There it runs more rarely as the run goes on.
 bool may_skip_callback() {
   static int64_t steps = 0, called = 0;
+  static uint64_t events = 0;
   const int64_t now = clock::now(), before = std::exchange(steps, steps_ended());
   const int64_t gap = std::min((now - recorder::open_since()) / kAgePerGap, kLongestGap);
-  if (steps_are_light() && steps != before && now - called < gap && g_idling->has_no_news()) return true;
-  called = now;
+  const uint64_t events_now = has_taken_steps() ? events : recorder::detail_events();
+  const bool is_quiet =
+      has_taken_steps() ? steps_are_light() && steps != before : events_now - events < kFewEvents;
+  if (is_quiet && now - called < gap && g_idling->has_no_news()) return true;
+  called = now, events = events_now;
   return false;
 }
 
 int64_t tick() {
   gauges::measure_memory(this_thread(), clock::now(), true);
   if (g_idling->goes_on()) return kPeriod;
-  if (may_skip_callback()) return kLightPeriod;
+  const bool is_settled =
+      steps_are_light() || clock::now() - recorder::open_since() > kAgePerGap * kLongestGap;
+  if (may_skip_callback()) return is_settled ? kLightPeriod : kPeriod;
   const PyGILState_STATE state = PyGILState_Ensure();
   if (g_callback && !call_unrecorded(g_callback, {})) PyErr_Clear();
   if (std::exchange(g_is_last_tick, false) && !g_callback) g_ticker->finish();

@@ -4,13 +4,13 @@
 namespace opscope::python {
 
 // Each is defined at the end of the file that implements its functions.
-extern PyMethodDef kAttachMethods[], kCollectiveMethods[], kDecodeMethods[], kEventMethods[], kExitMethods[],
-    kGpuMethods[], kGraphMethods[], kHandoffMethods[], kHeapMethods[], kHousekeepingMethods[],
-    kInputMethods[], kInterceptMethods[], kLockMethods[], kModuleMethods[], kMxnetLogMethods[],
-    kObjectMethods[], kPhaseMethods[], kRecentStepMethods[], kSamplerMethods[], kSecretMethods[],
-    kSinkMethods[], kSpanMethods[], kStackMethods[], kTaskMethods[], kTensorMethods[], kThreadMethods[],
-    kTraceTextMethods[], kTracerMethods[], kTracerWindowMethods[], kUnrecordedMethods[], kWatchMethods[],
-    kXplaneMethods[];
+extern PyMethodDef kAttachMethods[], kCollectiveMethods[], kConnectionMethods[], kDecodeMethods[],
+    kEventMethods[], kExitMethods[], kGpuMethods[], kGraphMethods[], kHandoffMethods[], kHeapMethods[],
+    kHousekeepingMethods[], kInputMethods[], kInterceptMethods[], kLockMethods[], kModuleMethods[],
+    kMxnetLogMethods[], kObjectMethods[], kPhaseMethods[], kRecentStepMethods[], kSamplerMethods[],
+    kSecretMethods[], kSinkMethods[], kSpanMethods[], kStackMethods[], kTaskMethods[], kTensorMethods[],
+    kThreadMethods[], kTraceTextMethods[], kTracerMethods[], kTracerWindowMethods[], kUnrecordedMethods[],
+    kWatchMethods[], kXplaneMethods[];
 
 bool to_utf8(PyObject* text, std::string& utf8) {
   const Owned bytes(PyUnicode_AsEncodedString(text, "utf-8", "surrogatepass"));
@@ -27,13 +27,15 @@ PyMODINIT_FUNC PyInit__native() {
   Owned module(PyModule_Create(&definition));
   if (!module || !add_span_type(module.get())) return nullptr;
   for (PyMethodDef* methods :
-       {kAttachMethods, kCollectiveMethods, kDecodeMethods,     kEventMethods,        kExitMethods,
-        kGpuMethods,    kGraphMethods,      kHandoffMethods,    kHeapMethods,         kHousekeepingMethods,
-        kInputMethods,  kInterceptMethods,  kLockMethods,       kModuleMethods,       kMxnetLogMethods,
-        kObjectMethods, kPhaseMethods,      kRecentStepMethods, kSamplerMethods,      kSecretMethods,
-        kSinkMethods,   kSpanMethods,       kStackMethods,      kTaskMethods,         kTensorMethods,
-        kThreadMethods, kTraceTextMethods,  kTracerMethods,     kTracerWindowMethods, kUnrecordedMethods,
-        kWatchMethods,  kXplaneMethods}) {
+       {kAttachMethods,    kCollectiveMethods,   kConnectionMethods,   kDecodeMethods,
+        kEventMethods,     kExitMethods,         kGpuMethods,          kGraphMethods,
+        kHandoffMethods,   kHeapMethods,         kHousekeepingMethods, kInputMethods,
+        kInterceptMethods, kLockMethods,         kModuleMethods,       kMxnetLogMethods,
+        kObjectMethods,    kPhaseMethods,        kRecentStepMethods,   kSamplerMethods,
+        kSecretMethods,    kSinkMethods,         kSpanMethods,         kStackMethods,
+        kTaskMethods,      kTensorMethods,       kThreadMethods,       kTraceTextMethods,
+        kTracerMethods,    kTracerWindowMethods, kUnrecordedMethods,   kWatchMethods,
+        kXplaneMethods}) {
     if (PyModule_AddFunctions(module.get(), methods) < 0) return nullptr;
   }
   return module.release();

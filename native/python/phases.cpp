@@ -38,7 +38,7 @@ struct Steps {
 };
 
 Steps& g_steps = *new Steps;
-std::atomic<int64_t> g_steps_ended{0};
+std::atomic<int64_t> g_steps_ended{0}, g_last_step_end{0};
 PyObject* g_on_alarm = nullptr;
 
 struct StepCall {
@@ -98,6 +98,7 @@ bool stands_in(Rank rank, Id name) {
   g_steps.takes_turns |= g_steps.thread && g_steps.thread != &thread;
   g_steps.thread = &thread;
   const int64_t now = clock::now();
+  g_last_step_end.store(now, std::memory_order_relaxed);
   if (miscounted) recent_steps::forget();
   recent_steps::end_step(now, g_steps.takes_turns && rank == kModelRank ? duration : 0);
   gauges::measure_machine(thread, now);
@@ -233,6 +234,8 @@ PyObject* on_collection(PyObject*, PyObject* const* arguments, Py_ssize_t count)
 }  // namespace
 
 int64_t steps_ended() { return g_steps_ended.load(std::memory_order_relaxed); }
+
+bool has_taken_steps() { return g_last_step_end.load(std::memory_order_relaxed) >= recorder::open_since(); }
 
 int64_t training_steps() { return g_steps.trains ? steps_ended() : 0; }
 

@@ -9,9 +9,10 @@ void begin_phase(ThreadLog& thread, Phase phase, Id name, bool drives_steps);
 // False, with an exception set, if the callback for a window's edge was interrupted.
 bool end_phase(ThreadLog& thread, Id detail = 0);
 
-// Of any kind, in all recordings. It is the one function here that needs no interpreter's lock.
+// These two need no interpreter's lock. The count is of any kind of step, in all recordings.
 int64_t steps_ended();
-// The same, or 0 if the program has made no optimizer.
+bool has_taken_steps();
+// That count, or 0 if the program has made no optimizer.
 int64_t training_steps();
 
 }  // namespace opscope::python

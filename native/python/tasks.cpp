@@ -4,6 +4,7 @@
 // comes from the task or thread that began the chain. A timer's or a socket's chain has none.
 #include <cstring>
 #include <unordered_map>
+#include <vector>
 
 #include "python/stacks.h"
 #include "python/wait_log.h"
@@ -66,42 +67,98 @@ bool has_finished(PyObject* task) {
          PyUnicode_CompareWithASCIIString(state.get(), "PENDING") != 0;
 }
 
-PyObject* schedule(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
-  if (PyVectorcall_NARGS(flags) && wanted(kStacks)) {  // also inside a wait, as when a put wakes its getter
-    if (g_causes.size() > kMostCauses) g_causes.clear();
-    g_causes[arguments[0]] = acting(clock::now());
-  }
-  return g_run_function(function, arguments, flags, keywords);
-}
+bool is_following(int64_t now) { return wanted(kStacks) && now >= end_of_gap(); }
 
-// uvloop runs timers and reads sockets unseen. What they schedule has no task, and so no cause.
-PyObject* schedule_on_loop(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
-  if (t_doing.task) return schedule(function, arguments, flags, keywords);
-  if (PyVectorcall_NARGS(flags)) g_causes.erase(arguments[0]);
-  return g_run_function(function, arguments, flags, keywords);
-}
-
-PyObject* run_callback(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
-  if (!PyVectorcall_NARGS(flags) || !is_on()) return g_run_function(function, arguments, flags, keywords);
+// `run` calls `callback`, which is a step of a task or acts on behalf of `cause`.
+template <typename Run>
+PyObject* run_on_its_lane(PyObject* callback, Point cause, Run run) {
   static int64_t callbacks = 0;
-  const auto scheduled = g_causes.extract(arguments[0]);
-  Point cause = scheduled ? scheduled.mapped() : Point{};
   const Doing outer = t_doing;
   PyObject* task = nullptr;  // not `Owned`, since a daemon thread may be unwound out of the call at exit
-  if (Owned owner = owner_of(attribute(arguments[0], OPSCOPE_NAME("_callback")).get());
-      is_task(owner.get())) {
+  if (Owned owner = owner_of(callback); is_task(owner.get())) {
     t_doing = {channel_of(task = owner.release()), false, false, {}};
     write_resumption(task, cause);
   } else {
     if (has_a_client(owner.get())) cause = {0, kClient};
     t_doing = {kClient - ++callbacks, false, true, cause};
   }
-  PyObject* const result = g_run_function(function, arguments, flags, keywords);
+  PyObject* const result = run();
   if (const int64_t now = clock::now(); task && result && is_on() && has_room(now))
     write(has_finished(task) ? Wait::kFinish : Wait::kSuspend, here(now), 0, end_of(task));
   t_doing = outer;
   Py_XDECREF(task);
   return result;
+}
+
+PyObject* make_handle(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
+  // Also inside a wait, as when a put wakes its getter.
+  const int64_t now = clock::now();
+  const bool has_cause = PyVectorcall_NARGS(flags) && is_following(now);
+  if (g_causes.size() > (has_cause ? kMostCauses : 0)) g_causes.clear();
+  if (has_cause) g_causes[arguments[0]] = acting(now);
+  return g_run_function(function, arguments, flags, keywords);
+}
+
+PyObject* run_handle(PyObject* function, PyObject* const* arguments, size_t flags, PyObject* keywords) {
+  const auto run = [&] { return g_run_function(function, arguments, flags, keywords); };
+  if (!PyVectorcall_NARGS(flags) || !is_on_at(clock::now())) return run();
+  Point cause;
+  if (const auto scheduled = g_causes.extract(arguments[0])) cause = scheduled.mapped();
+  // The handle keeps its callback alive.
+  PyObject* const callback = attribute(arguments[0], OPSCOPE_NAME("_callback")).get();
+  return run_on_its_lane(callback, cause, run);
+}
+
+// What uvloop gets in place of a callback. To its messages about errors and slow callbacks, it is that one.
+struct Callback {
+  PyObject_HEAD PyObject* inner;
+  Point cause;
+};
+
+PyObject*& inner_of(PyObject* self) { return reinterpret_cast<Callback*>(self)->inner; }
+
+PyObject* call_callback(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  const auto run = [&] { return PyObject_Call(inner_of(self), arguments, keywords); };
+  if (!is_on_at(clock::now())) return run();
+  return run_on_its_lane(inner_of(self), reinterpret_cast<Callback*>(self)->cause, run);
+}
+
+// Null after an error.
+PyTypeObject* callback_type() {
+  static PyTypeObject type{};
+  if (type.tp_flags & Py_TPFLAGS_READY) return &type;
+  Py_SET_REFCNT(&type, 1);
+  type.tp_name = "opscope.callback", type.tp_basicsize = sizeof(Callback);
+  type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, type.tp_call = call_callback;
+  type.tp_repr = [](PyObject* self) { return PyObject_Repr(inner_of(self)); };
+  type.tp_getattro = [](PyObject* self, PyObject* name) { return PyObject_GetAttr(inner_of(self), name); };
+  type.tp_traverse = [](PyObject* self, visitproc visit, void* with) { return visit(inner_of(self), with); };
+  type.tp_dealloc = [](PyObject* self) {
+    PyObject_GC_UnTrack(self);
+    Py_DECREF(inner_of(self));
+    PyObject_GC_Del(self);
+  };
+  return PyType_Ready(&type) == 0 ? &type : nullptr;
+}
+
+// `bound` is uvloop's method, and whether any thread may call it. The arguments are the loop, the callback
+// and those for the callback.
+PyObject* schedule_callback(PyObject* bound, PyObject* const* arguments, Py_ssize_t count,
+                            PyObject* keywords) {
+  PyObject* const schedule = PyTuple_GET_ITEM(bound, 0);
+  const int64_t now = clock::now();
+  if (count < 2 || !is_following(now)) return PyObject_Vectorcall(schedule, arguments, count, keywords);
+  Callback* const callback = PyObject_GC_New(Callback, callback_type());
+  if (!callback) return nullptr;
+  callback->inner = Py_NewRef(arguments[1]);
+  // uvloop runs timers and reads sockets unseen. What they schedule has no task, and so no cause.
+  callback->cause = t_doing.task || PyTuple_GET_ITEM(bound, 1) == Py_True ? acting(now) : Point{};
+  PyObject_GC_Track(callback);
+  std::vector<PyObject*> passed(arguments, arguments + count + (keywords ? PyTuple_GET_SIZE(keywords) : 0));
+  passed[1] = reinterpret_cast<PyObject*>(callback);
+  PyObject* const handle = PyObject_Vectorcall(schedule, passed.data(), count, keywords);
+  Py_DECREF(callback);
+  return handle;
 }
 
 // To its thread, a loop's run is one wait for whoever stops it.
@@ -114,32 +171,30 @@ PyObject* run_loop(PyObject* function, PyObject* const* arguments, size_t flags,
 }
 
 PyObject* watch_event_loops(PyObject*, PyObject* arguments) {
-  PyObject *task_types, *make_handle, *run_handle, *run_forever;
-  if (!PyArg_ParseTuple(arguments, "O!OOO", &PyTuple_Type, &task_types, &make_handle, &run_handle,
-                        &run_forever))
+  PyObject *task_types, *make, *run, *run_forever;
+  if (!PyArg_ParseTuple(arguments, "O!OOO", &PyTuple_Type, &task_types, &make, &run, &run_forever))
     return nullptr;
   Py_XSETREF(g_task_types, Py_NewRef(task_types));
   g_causes.clear();
-  const bool is_watched = divert_every_call(make_handle, schedule) &&
-                          divert_every_call(run_handle, run_callback) &&
+  const bool is_watched = divert_every_call(make, make_handle) && divert_every_call(run, run_handle) &&
                           divert_every_call(run_forever, run_loop);
   return is_watched ? Py_NewRef(Py_None) : nullptr;
 }
 
-PyObject* watch_callbacks(PyObject*, PyObject* arguments) {
-  PyObject *made_on_loop, *made_anywhere, *run;
-  if (!PyArg_ParseTuple(arguments, "OOO", &made_on_loop, &made_anywhere, &run)) return nullptr;
+PyObject* following_callbacks(PyObject*, PyObject* arguments) {
+  static PyMethodDef definition = {"call_soon", as_method(schedule_callback), METH_FASTCALL | METH_KEYWORDS,
+                                   nullptr};
+  if (PyTuple_GET_SIZE(arguments) != 2) return PyErr_Format(PyExc_TypeError, "expected a method and a bool");
   if (!g_task_types) return PyErr_Format(PyExc_RuntimeError, "asyncio is not watched");
-  const bool is_watched = divert_every_call(made_on_loop, schedule_on_loop) &&
-                          divert_every_call(made_anywhere, schedule) && divert_every_call(run, run_callback);
-  return is_watched ? Py_NewRef(Py_None) : nullptr;
+  const Owned function(callback_type() ? PyCFunction_New(&definition, arguments) : nullptr);
+  return function ? PyInstanceMethod_New(function.get()) : nullptr;
 }
 
 }  // namespace
 
 PyMethodDef kTaskMethods[] = {
     {"watch_event_loops", watch_event_loops, METH_VARARGS, nullptr},
-    {"watch_callbacks", watch_callbacks, METH_VARARGS, nullptr},
+    {"following_callbacks", following_callbacks, METH_VARARGS, nullptr},
     {},
 };
 

@@ -223,8 +223,11 @@ def watch_event_loops(
 ) -> None:
     """Until `unwatch` of the three functions."""
 
-def watch_callbacks(made_on_loop: object, made_anywhere: object, run: object, /) -> None:
-    """The same for the methods of a class that stands in for `asyncio.Handle`."""
+def following_callbacks(call_soon: object, is_for_any_thread: bool, /) -> object:
+    """A method to put in place of a compiled loop's, which does the same for the callbacks that it gets."""
+
+def time_unread(connection: object, /) -> int:
+    """Since its last byte reached this host, to a tick of the kernel's clock. 0 if it is not on TCP."""
 
 def describing_collectives(method: object, describe: Callable[[tuple[Any, ...]], object], /) -> object:
     """A method that has no frame of its own. It shows `describe` its arguments, and then calls `method`."""

@@ -21,6 +21,7 @@ CONTROL_FILE = "control"
 USAGE_FILE = "usage.opscope"
 EVICTED_FILE = "evicted.opscope"
 STALLED_FILE = "stalled.opscope"
+MOVED_FILE = "moved.opscope"
 # In each process's folder.
 PROCESS_FILE = "process.json"
 STATE_FILE = "state.json"

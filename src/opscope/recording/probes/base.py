@@ -49,7 +49,11 @@ class Probe:
         try:
             yield
         except Exception as error:
-            self.failure = self.failure or error
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        """What `guard` does with an error. Code that runs for each request spares itself the generator."""
+        self.failure = self.failure or error
 
     def configure(self, wanted: Wanted) -> None:
         """Called first, and then just before every change. Events are still taken as they were until now."""
@@ -64,7 +68,7 @@ class Probe:
         """Wait briefly for a device that runs behind. Called before a recording ends or is read."""
 
     def poll(self) -> None:
-        """Called from a background thread ten times a second, down to once in a pause or in light steps."""
+        """Called from a background thread ten times a second, down to once where it has little to do."""
 
     def before_fork(self) -> None:
         """Stop any thread of the probe's own. `configure` follows, in the parent and in the child."""

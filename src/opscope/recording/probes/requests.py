@@ -1,53 +1,36 @@
 """One request to a server, from its arrival until its answer. Nothing that a client sent is kept."""
 
-import contextlib
 import contextvars
-import socket
-import struct
-import sys
-from typing import Any
+import functools
 
 from opscope import _native
 from opscope.formats.capture import Feature, Table
 from opscope.recording.writer import events
 
 _METHODS = frozenset(["GET", "HEAD", "POST", "PUT", "DELETE", "CONNECT", "OPTIONS", "TRACE", "PATCH"])
-_TCP_INFO = struct.Struct("52xI")  # up to `tcpi_last_data_recv`, in milliseconds: see tcp(7)
+_TABLE, _FEATURE = int(Table.REQUESTS), int(Feature.STEPS)
 
 current: "contextvars.ContextVar[Request | None]" = contextvars.ContextVar("opscope request", default=None)
 
 
 class Request:
-    def __init__(self, method: object, connection: Any, in_task: bool = False) -> None:
+    """`task` is the id of the asyncio task that handles it."""
+
+    __slots__ = ("_began", "_method", "_task", "_unread", "is_answered", "route")
+
+    def __init__(self, method: object, connection: object, task: int = 0) -> None:
         self.route: str | None = None  # a pattern, which the framework's router gives
-        self._method = method if method in _METHODS else "OTHER"
-        self._began, self._unread = _native.now(), _time_unread(connection)
-        self._task = id(sys.modules["asyncio"].current_task()) if in_task else 0
-        self._is_answered = False
+        self.is_answered = False
+        self._method, self._task = method if method in _METHODS else "OTHER", task
+        self._began, self._unread = _native.now(), _native.time_unread(connection)
 
     def answered(self) -> None:
         """What its handler does afterwards, such as a background task, is no part of it."""
-        if not self._is_answered:
-            self._is_answered = True
-            name = events.define_name("request", f"{self._method} {self.route or '(no route)'}")
-            arrived = self._began - self._unread
-            _native.emit(
-                Table.REQUESTS,
-                Feature.STEPS,
-                0,
-                arrived,
-                _native.now() - arrived,
-                name,
-                self._unread,
-                self._task,
-            )
+        self.is_answered = True
+        arrived, name = self._began - self._unread, _name_of(self._method, self.route)
+        _native.emit(_TABLE, _FEATURE, 0, arrived, _native.now() - arrived, name, self._unread, self._task)
 
 
-def _time_unread(connection: Any) -> int:
-    """Since its last byte reached this host, to a tick of the kernel's clock. 0 if it is not on TCP."""
-    with contextlib.suppress(OSError, AttributeError, struct.error):
-        (milliseconds,) = _TCP_INFO.unpack(
-            connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        )
-        return int(milliseconds) * 1_000_000
-    return 0
+@functools.lru_cache(maxsize=1024)
+def _name_of(method: str, route: str | None) -> int:
+    return events.define_name("request", f"{method} {route or '(no route)'}")

@@ -21,8 +21,10 @@ class _RouteProbe(Probe):
             is_first = request is not None and request.route is None
             found = match(*args, **kwargs)
             if request and is_first:  # of nested routers, the outermost ends last and knows the whole pattern
-                with self.guard():
+                try:
                     request.route = self.pattern(found)
+                except Exception as error:
+                    self.fail(error)
             return found
 
         self.wrap(self.private, lambda _: match_and_note)

@@ -16,40 +16,51 @@ def _private(path: str, versions: str, project: str) -> Private:
 
 
 class _AsgiProbe(Probe):
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop_type: type | None = None
+
     def observed(self, app: Callable[..., Awaitable[Any]], connection: Any) -> Callable[..., Awaitable[Any]]:
         # Only under a server: elsewhere, nothing would tell a task's wait for a client from any other.
-        loop_type = type(sys.modules["asyncio"].get_running_loop())
-        if loop_type.__module__ == "uvloop" and "call_soon" not in vars(loop_type):
-            with self.guard():
-                uvloop_tasks.follow(loop_type, self.undo)
-
-        async def serve(scope: Any, receive: Any, send: Any, *rest: Any) -> Any:
-            request = None
-            with self.guard():
-                request = (
-                    Request(scope["method"], connection, in_task=True) if scope["type"] == "http" else None
-                )
-            if request is None:
-                return await app(scope, receive, send, *rest)
-
-            def answered() -> None:
+        if (loop_type := type(sys.modules["asyncio"].get_running_loop())) is not self._loop_type:
+            self._loop_type = loop_type
+            if loop_type.__module__ == "uvloop":
                 with self.guard():
-                    # Starlette and FastAPI leave it there.
-                    request.route = request.route or getattr(scope.get("route"), "path", None)
-                    request.answered()
+                    uvloop_tasks.follow(loop_type, self.undo)
+        return functools.partial(self._serve, app, connection)
 
-            async def send_and_look(message: Any) -> None:
-                await send(message)
-                if message.get("type") == "http.response.body" and not message.get("more_body"):
-                    answered()
+    async def _serve(self, app: Any, connection: Any, scope: Any, receive: Any, send: Any, *rest: Any) -> Any:
+        request = self._begin(scope, connection)
+        if request is None:
+            return await app(scope, receive, send, *rest)
 
-            current.set(request)  # in this request's own task
-            try:
-                return await app(scope, receive, send_and_look, *rest)
-            finally:
-                answered()
+        async def send_and_look(message: Any) -> None:
+            await send(message)
+            if message.get("type") == "http.response.body" and not message.get("more_body"):
+                self._end(request, scope)
 
-        return serve
+        current.set(request)  # in this request's own task
+        try:
+            return await app(scope, receive, send_and_look, *rest)
+        finally:
+            self._end(request, scope)
+
+    def _begin(self, scope: Any, connection: Any) -> Request | None:
+        try:
+            if scope["type"] == "http":
+                return Request(scope["method"], connection, id(sys.modules["asyncio"].current_task()))
+        except Exception as error:
+            self.fail(error)
+        return None
+
+    def _end(self, request: Request, scope: Any) -> None:
+        try:
+            if not request.is_answered:
+                # Starlette and FastAPI leave it there.
+                request.route = request.route or getattr(scope.get("route"), "path", None)
+                request.answered()
+        except Exception as error:
+            self.fail(error)
 
 
 class UvicornProbe(_AsgiProbe):
@@ -62,8 +73,10 @@ class UvicornProbe(_AsgiProbe):
 
         @functools.wraps(run)
         def run_asgi(cycle: Any, app: Any) -> Any:
-            with self.guard():
+            try:
                 app = self.observed(app, cycle.transport.get_extra_info("socket"))
+            except Exception as error:
+                self.fail(error)
             return run(cycle, app)
 
         self.wrap(private, lambda _: run_asgi)
@@ -93,16 +106,20 @@ class _WsgiProbe(Probe):
         @functools.wraps(handle)
         def handle_and_time(*args: Any, **kwargs: Any) -> Any:
             request = None
-            with self.guard():
+            try:
                 request = Request(*self.describe(*args, **kwargs))
+            except Exception as error:
+                self.fail(error)
             outer = current.set(request)
             try:
                 return handle(*args, **kwargs)
             finally:
                 current.reset(outer)
-                if request:
-                    with self.guard():
+                try:
+                    if request:
                         request.answered()
+                except Exception as error:
+                    self.fail(error)
 
         self.wrap(self.private, lambda _: handle_and_time)
 

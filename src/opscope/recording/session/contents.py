@@ -10,6 +10,7 @@ from opscope.formats.capture import (
     CONTROL_FILE,
     DEFINITIONS_FILE,
     EVICTED_FILE,
+    MOVED_FILE,
     NEW_DEFINITIONS_FILE,
     NOTES_FILE,
     PEAK_FILE,
@@ -88,7 +89,7 @@ def remove_shared_files(capture: str) -> None:
             control.RUN,
             control.STOP,
         )
-        if is_seat or is_control or file.name in (USAGE_FILE, EVICTED_FILE, STALLED_FILE):
+        if is_seat or is_control or file.name in (USAGE_FILE, EVICTED_FILE, STALLED_FILE, MOVED_FILE):
             os.unlink(file.path)
 
 

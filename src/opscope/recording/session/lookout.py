@@ -7,11 +7,12 @@ import signal
 import time
 from collections.abc import Callable
 
-from opscope.formats.capture import STALLED_FILE
+from opscope.formats.capture import MOVED_FILE, STALLED_FILE
 from opscope.recording.session.forking import fork_worker
 
 # An idle server stalls all day. So a look that found nothing is followed by a rest, which grows each time.
 _REST_PER_WORK, _LONGEST_REST_SECONDS = 3, 60.0
+_LATELY_SECONDS = 2.0  # well within the patience of a look
 
 
 class Lookout:
@@ -20,6 +21,7 @@ class Lookout:
 
     def __init__(self, capture: str, look: Callable[[int], int] | None) -> None:
         self._marker, self._look = os.path.join(capture, STALLED_FILE), look
+        self._moved = os.path.join(capture, MOVED_FILE)
         self._announced = memoryview(mmap.mmap(-1, 8)).cast("q")  # shared with the worker
         self._worker = self._before = 0
         self._rest = self._not_before = 0.0
@@ -38,13 +40,19 @@ class Lookout:
                 self._worker, self._not_before = 0, time.monotonic() + self._rest
         elif self._look and time.monotonic() >= self._not_before:
             with contextlib.suppress(OSError):
+                reported = os.stat(self._marker).st_mtime
                 os.unlink(self._marker)  # where each rank has its own `opscope run`, one of them gets it
-                self._before = self.announced
-                self._worker = fork_worker(self._work, {*signal.valid_signals()})
+                if self.announced or not self._has_moved_since(reported - _LATELY_SECONDS):
+                    self._before = self.announced
+                    self._worker = fork_worker(self._work, {*signal.valid_signals()})
 
     def close(self) -> None:
         if self._worker:
             os.kill(self._worker, signal.SIGTERM)  # it is not waited for, since the program has ended
+
+    def _has_moved_since(self, moment: float) -> bool:
+        """Then the report was of a stall's end, or is out of date, and reading the capture would be wasted."""
+        return os.path.exists(self._moved) and os.stat(self._moved).st_mtime > moment
 
     def _work(self) -> None:
         os.nice(5)

@@ -6,7 +6,7 @@ import os
 
 from opscope import _native
 from opscope.errors import notice
-from opscope.formats.capture import NOTES_FILE, PROCESS_FILE, STALLED_FILE, process_prefix
+from opscope.formats.capture import MOVED_FILE, NOTES_FILE, PROCESS_FILE, STALLED_FILE, process_prefix
 from opscope.formats.secrets import mask_json
 
 _written: dict[str, set[str]] = {}  # by folder
@@ -54,6 +54,15 @@ def report_stall() -> None:
     """Tells the `opscope run` that watches the capture, if there is one."""
     for folder in list(_written):
         _append(os.path.join(os.path.dirname(folder), STALLED_FILE), "")
+
+
+def last_move_of_job() -> int:
+    """A number that changes each second in which any process of the job has ended a phase."""
+    moved = 0
+    for folder in list(_written):
+        with contextlib.suppress(OSError):
+            moved += os.stat(os.path.join(os.path.dirname(folder), MOVED_FILE)).st_mtime_ns
+    return moved
 
 
 def append(folder: str, line: str) -> None:

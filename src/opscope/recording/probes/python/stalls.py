@@ -4,7 +4,9 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable
+from itertools import pairwise
 from types import FrameType
 from typing import ClassVar
 
@@ -20,28 +22,37 @@ _Stay = tuple[int, int]  # a thread, and a hash of its stack
 
 
 class StallProbe(Probe):
-    """Looks once a second, and only while no step ends, so a job that moves pays nothing."""
+    """Looks once a second, and only while no step ends, so a job that moves pays nothing.
+
+    A process without steps of its own, such as a launcher, a loader's worker or a server's front, goes by
+    those of the others. Each report makes `opscope run` read the capture.
+    """
 
     # Each is called with the innermost frame of every thread that has not moved since the last look.
     observers: ClassVar[list[Callable[[FrameType], None]]] = []
 
     def __init__(self) -> None:
         super().__init__()
-        self._steps, self._last_look = -1, time.monotonic()
+        self._progress, self._last_look = -1, time.monotonic()
+        self._moves = deque([self._last_look] * 4, maxlen=4)
         self._since: dict[_Stay, float] = {}
         self._reported: dict[_Stay, float] = {}  # after how many seconds
 
     def poll(self) -> None:
         now = time.monotonic()
-        if self._steps != (steps := _native.steps_ended()) or not _native.features() & Feature.STACKS:
-            self._steps, self._last_look, self._since = steps, now, {}
+        progress = _native.steps_ended() if _native.steps_done() else notes.last_move_of_job()
+        if self._progress != progress or not _native.features() & Feature.STACKS:
+            self._progress, self._last_look, self._since = progress, now, {}
+            self._moves.append(now)
         elif now - self._last_look >= _LOOK_SECONDS:
             self._last_look = now
             self._look(now)
         # The launcher looks again as a stall doubles in length, and when it ends.
         reported = {stay: after for stay, after in self._reported.items() if stay in self._since}
+        # Where steps are long, an idle thread stands still through each.
+        patience = max(_STALL_SECONDS, 2 * min(late - early for early, late in pairwise(self._moves)))
         for stay, since in self._since.items():
-            if now - since >= max(_STALL_SECONDS, 2 * reported.get(stay, 0)):
+            if now - since >= max(patience, 2 * reported.get(stay, 0)):
                 reported[stay] = now - since
         if reported != self._reported:
             self._reported = reported
