@@ -157,3 +157,43 @@ def test_a_request_that_arrived_before_its_worker_was_forked_is_recorded(tmp_pat
     """
     (row,) = opscope.load(record(tmp_path, source).capture).stats("request")
     assert row["count"] == 1 and row["mean_us"] > 150_000
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_the_line_that_starts_a_server_is_not_blamed_for_the_frameworks_work(tmp_path, loop):
+    source = f"""
+        import sys, fastapi, uvicorn
+        app, rows = fastapi.FastAPI(), [{{"id": number}} for number in range(8000)]
+        @app.get("/rows/{{user}}")
+        async def read_rows(user):
+            return rows
+        def main():
+            uvicorn.run(app, port=int(sys.argv[1]), loop="{loop}")
+        main()
+    """
+    trace, _ = serve(tmp_path, source, "service.py {}", "rows", 3)
+    budget = trace.explain().budget
+    assert sum(row["share"] for row in budget if not row["where"]["function"]) > 0.9
+
+
+def test_uvloop_reports_a_failed_callback_as_it_does_unrecorded(tmp_path):
+    source = """
+        import asyncio, fastapi
+        app = fastapi.FastAPI()
+        class Failing:
+            def __call__(self):
+                raise ValueError
+            def __repr__(self):
+                return "<the program's own>"
+        @app.get("/fail/{user}")
+        async def fail(user):
+            loop = asyncio.get_running_loop()
+            loop.set_exception_handler(lambda _, facts: open("said", "w").write(facts["message"]))
+            handle = loop.call_soon(asyncio.sleep)
+            open("handle", "w").write(repr(handle))
+            handle.cancel()
+            loop.call_soon(Failing())
+    """
+    serve(tmp_path, source, "-m uvicorn service:app --port {} --loop uvloop", "fail", 1)
+    assert (tmp_path / "said").read_text() == "Exception in callback <the program's own>"
+    assert (tmp_path / "handle").read_text() == "<Handle sleep>"

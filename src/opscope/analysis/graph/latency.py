@@ -1,6 +1,7 @@
 """What the pieces of requests were spent on, from the stacks that were sampled in them."""
 
 from enum import Enum
+from statistics import mode
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from opscope.analysis.graph.points import read_points
 from opscope.analysis.graph.requests import Doing, Pieces
 from opscope.analysis.run.intervals import union
 from opscope.formats.kinds import SampleState, Sleep
+from opscope.reading.tables.dimensions import Frame
+from opscope.reading.tables.roles import FileRole
 from opscope.reading.tables.store import Store
 
 
@@ -71,6 +74,34 @@ def spent_on(store: Store, pieces: Pieces, serving: set[int]) -> list[Spent]:
                 Spent(share, doing, time * float(part), int(seen.frame[first]), state, track in serving)
             )
     return found
+
+
+def frames_that_start_the_server(store: Store) -> set[Frame]:
+    """Those that a thread which takes requests in never left from its first request to its last, down to
+    the handling of one. All of the server's own work is below them, so they say nothing about it."""
+    found: set[Frame] = set()
+    for (numbers,) in store.rows(
+        """SELECT list(DISTINCT frame) FROM samples JOIN (
+               SELECT track, min(start + unread) AS first, max(start + dur) AS last FROM requests GROUP BY 1
+           ) USING (track)
+           WHERE start + dur BETWEEN first AND last AND frame > 0 GROUP BY track"""
+    ):
+        stacks = [_outside_a_request(store, number) for number in numbers]
+        # A stack that was too deep or could not be read has another root.
+        root = mode(stack[:1] for stack in stacks)
+        found |= set.intersection(*(set(stack) for stack in stacks if stack[:1] == root))
+    return found
+
+
+def _outside_a_request(store: Store, number: int) -> tuple[Frame, ...]:
+    """Outermost first."""
+    frames: list[Frame] = []
+    while number:
+        frames.append(frame := store.dimensions.frames[number])
+        if store.dimensions.functions[frame.function].has(FileRole.REQUEST):
+            frames.clear()
+        number = frame.parent
+    return tuple(reversed(frames))
 
 
 def _share(doing: Doing, state: SampleState, sleep: Sleep) -> Share:

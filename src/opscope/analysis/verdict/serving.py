@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope.analysis.graph.latency import Share, Spent, spent_on
+from opscope.analysis.graph.latency import Share, Spent, frames_that_start_the_server, spent_on
 from opscope.analysis.graph.requests import Doing, follow_requests, read_requests
 from opscope.analysis.run.intervals import union
 from opscope.analysis.run.stacks import stack_of
@@ -19,7 +19,6 @@ from opscope.analysis.verdict.explanation import BudgetRow, Explanation, Latency
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.views.requests import by_request
 from opscope.formats.kinds import SampleState
-from opscope.reading.tables.dimensions import Frame
 from opscope.reading.tables.store import Store
 from opscope.units import counted, format_share, format_time
 
@@ -53,6 +52,8 @@ class _Row(NamedTuple):
 def explain_server(store: Store, of_steps: Explanation) -> Explanation:
     """`of_steps` is the verdict on the model's calls. Of it, what concerns the model itself is kept."""
     requests, pieces = store.derived(read_requests), store.derived(follow_requests)
+    # What arrived before the first handler began has waited for the server to start.
+    pieces = pieces.only(requests.start[pieces.request] >= requests.began.min())
     followed = np.unique(pieces.request)
     p50, p99 = (format_time(own / 1000) for own in np.percentile(requests.dur, [50, 99], method="higher"))
     scope = f"{counted(len(requests.dur), 'request')} of {p50} at the median, and {p99} at p99"
@@ -154,14 +155,13 @@ def _time_at_work(store: Store, track: np.ndarray, start: np.ndarray, end: np.nd
 
 def _rows(store: Store, spent: list[Spent]) -> list[_Row]:
     """By cause and by the user's function, the largest first."""
+    starting = store.derived(frames_that_start_the_server)
     groups: defaultdict[tuple[Cause, str, int], list[Activity]] = defaultdict(list)
     for own in spent:
         activity = Activity(stack_of(store, own.frame).frames, own.state, own.time)
         outside = culprits.above_the_model(store, activity)
         is_model = len(outside.frames) < len(activity.frames) or own.state == SampleState.OPERATOR
-        users = culprits.users_frames(store, outside.frames)
-        # The line that starts a server is on every stack of its event loop, and says nothing.
-        users = [frame for frame in users if not _runs_the_loop(store, outside, frame)]
+        users = [frame for frame in culprits.users_frames(store, outside.frames) if frame not in starting]
         cause, reason = Cause.ARITHMETIC if is_model else Cause.HOST, ""
         if own.share == Share.WAIT:
             # A library's wait that no edge leads on from, with none of the program's code around it.
@@ -179,14 +179,6 @@ def _rows(store: Store, spent: list[Spent]) -> list[_Row]:
         for (cause, reason, _), seen in groups.items()
     ]
     return sorted(rows, key=lambda row: -row.share)
-
-
-def _runs_the_loop(store: Store, activity: Activity, frame: Frame) -> bool:
-    below = activity.frames[activity.frames.index(frame) + 1 :]
-    return (
-        any(culprits.function_of(store, own).name.endswith(("run_forever", "serve_forever")) for own in below)
-        or culprits.function_of(store, frame).name == "<module>"
-    )
 
 
 def _budget(rows: list[_Row]) -> list[BudgetRow]:

@@ -17,6 +17,7 @@ class FileRole(Enum):
     HANDOFF = auto()  # the standard library's ways of receiving from another thread or process
     QUEUE = auto()
     EVENT_LOOP = auto()  # runs a task
+    REQUEST = auto()  # opscope's own frame around the handling of one request
     IMPORT = auto()
     LONG_JOB = auto()  # saving, loading, compiling and importing
     TRACEBACK = auto()
@@ -44,6 +45,7 @@ _FILES = {
     FileRole.HANDOFF: r"/(queues?|threading|selectors|connection|synchronize|pool|_base|popen_\w+)\.py$",
     FileRole.QUEUE: r"/queue\.py$",
     FileRole.EVENT_LOOP: r"/asyncio/events\.py$",
+    FileRole.REQUEST: r"opscope/recording/probes/servers\.py$",
     FileRole.IMPORT: r"importlib[./]_bootstrap",
     FileRole.LONG_JOB: (
         r"torch/(serialization|_dynamo|_inductor|distributed/checkpoint)|safetensors|importlib|jax/_src/compil"

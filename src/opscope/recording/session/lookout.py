@@ -51,7 +51,7 @@ class Lookout:
             os.kill(self._worker, signal.SIGTERM)  # it is not waited for, since the program has ended
 
     def _has_moved_since(self, moment: float) -> bool:
-        """Then the report was of a stall's end, or is out of date, and reading the capture would be wasted."""
+        """Then the report was of a stall's end, or is out of date, and is not worth reading the capture."""
         return os.path.exists(self._moved) and os.stat(self._moved).st_mtime > moment
 
     def _work(self) -> None:

@@ -93,3 +93,22 @@ def test_run_says_when_the_job_moves_again_and_watches_on(tmp_path):
             assert re.search(r"looks like a hang.*program.py:10", next(notices))
         finally:
             job.terminate()
+
+
+def test_an_idle_helper_reports_no_stall_until_the_job_stops(tmp_path):
+    source = """
+        import multiprocessing, os, threading, time, opscope
+        multiprocessing.Process(target=threading.Event().wait, daemon=True).start()
+        for _ in range(120):
+            time.sleep(0.1)
+            opscope.step()
+        print(os.path.exists("out/stalled.opscope"))
+        for _ in range(300):
+            time.sleep(0.1)
+            if os.path.exists("out/stalled.opscope"):
+                raise SystemExit
+        raise TimeoutError
+    """
+    # `--quiet` leaves a report lying, since nothing watches for it.
+    command = [sys.executable, "-m", "opscope", "run", "-q", "-o", "out", write(tmp_path, source)]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "False\n"
