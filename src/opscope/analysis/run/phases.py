@@ -45,7 +45,8 @@ def _read_all(store: Store) -> tuple[Times, Phases]:
 def _read(store: Store, condition: str) -> tuple[Times, Phases]:
     found = store.columns(
         'SELECT process, track, start, start + dur AS "end", phase, name, number, detail FROM phases '
-        f"JOIN tracks ON track = id WHERE {condition} AND NOT on_device ORDER BY process, start, dur DESC"
+        f"JOIN tracks ON track = id WHERE {condition} AND {store.in_window} AND NOT on_device "
+        "ORDER BY process, start, dur DESC"
     )
     found = {name: values.astype(np.int64) for name, values in found.items()}
     return found.pop("process"), Phases(**found)
@@ -76,6 +77,16 @@ def read_tokens(store: Store, details: Times) -> Tokens:
         if shapes:
             axes[at] = shapes[0][0], min(shape[1] for shape in shapes), max(shape[1] for shape in shapes)
     return Tokens(*axes[index].T)
+
+
+def has_one_example(store: Store, details: Times) -> NDArray[np.bool_]:
+    """For each call of a model, whether the first axis is 1 in all its inputs that have several."""
+    numbers, index = np.unique(details, return_inverse=True)
+    batches = (
+        {shape[0] for shape in read_detail(store, number).get("dims", ()) if len(shape) > 1}
+        for number in numbers.tolist()
+    )
+    return np.array([own == {1} for own in batches], np.bool_)[index]
 
 
 def calls_with(store: Store, phases: Phases, key: str, value: bool) -> NDArray[np.bool_]:

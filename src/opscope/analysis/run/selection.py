@@ -130,12 +130,12 @@ def _table_of_parts(store: Store, selection: Selection) -> str:
                 rows.append(np.array([np.full(len(low), number), low, high, before]))
                 factors.append(factor)
         columns = dict(zip(("track", "low", "high", "before"), np.hstack(rows), strict=True))
-        store.define(f"parts_{len(defined)}", columns | {"weight": np.concatenate(factors)})
-        defined[id(selection)] = f"parts_{len(defined)}", selection  # kept alive, so its id is not reused
-    return defined[id(selection)][0]
+        store.define(f"parts_{id(selection)}", columns | {"weight": np.concatenate(factors)})
+        defined[id(selection)] = selection  # kept alive, so its id is not reused
+    return f"parts_{id(selection)}"
 
 
-def _tables_of_parts(store: Store) -> dict[int, tuple[str, Selection]]:
+def _tables_of_parts(store: Store) -> dict[int, Selection]:
     return {}
 
 

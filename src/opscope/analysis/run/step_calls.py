@@ -98,6 +98,21 @@ def is_call_of_a_model(store: Store, phases: Phases) -> NDArray[np.bool_]:
     return np.asarray((phases.phase == Phase.FORWARD) & ~np.isin(phases.name, no_models))
 
 
+def end_of_preparation(store: Store, process: int, phases: Phases) -> int:
+    """When a loop over another model, such as one that extracts features, had ended before training began.
+
+    If training goes on calling a model, its first calls are warm-up, as a policy's first rollout is.
+    """
+    learning = np.isin(phases.phase, [Phase.BACKWARD, Phase.OPTIMIZER]).argmax()
+    calls = np.flatnonzero(is_call_of_a_model(store, phases) & (phases.name > 0))
+    # In a run of one step, no model has a later call.
+    if STEPS_OF_A_STAGE <= np.searchsorted(calls, learning) < len(calls):
+        apart = calls[calls[_last_calls(store, process, phases, calls)] < learning]
+        if len(apart) >= STEPS_OF_A_STAGE:
+            return int(phases.end[apart].max())
+    return int(phases.start[0])
+
+
 def _model_calls(store: Store, phases: Phases) -> _Rows:
     """The calls of the class of model that took the most time, leaving out losses and modules that prepare
     data. One that is trained comes before those that are not, such as a teacher or an optimizer's helper.
@@ -140,7 +155,8 @@ def _model_calls(store: Store, phases: Phases) -> _Rows:
 
 def trained_models(store: Store) -> set[str]:
     layers = store.rows(
-        f"SELECT DISTINCT layer FROM layer_calls WHERE kind = {LayerCall.BACKWARD:d} AND layer != 0"
+        f"SELECT DISTINCT layer FROM layer_calls WHERE kind = {LayerCall.BACKWARD:d} AND layer != 0 "
+        f"AND {store.in_window}"
     )
     return {store.dimensions.layers[layer].model.partition("#")[0] for (layer,) in layers}
 
@@ -150,15 +166,7 @@ def _model_steps(store: Store, process: int, phases: Phases, calls: _Rows) -> tu
     name = phases.name[calls]
     if (name == name[0]).all():
         return calls, phases.number[calls]
-    # A freed model's name is used again. Each mark of that name therefore begins another instance.
-    named = store.columns(
-        f"SELECT name, start FROM marks WHERE {one_of('track', host_tracks(store, process))} ORDER BY start"
-    )
-    last_call = np.arange(len(calls))
-    for number in np.unique(name):
-        own = np.flatnonzero(name == number)
-        instance = np.searchsorted(named["start"][named["name"] == number], phases.start[calls[own]], "right")
-        last_call[own] = own[np.searchsorted(instance, instance, "right") - 1]
+    last_call = _last_calls(store, process, phases, calls)
     handovers = np.flatnonzero(np.maximum.accumulate(last_call) == np.arange(len(calls)))[:-1] + 1
     stretches = []
     for rows in np.split(calls, handovers):
@@ -166,6 +174,20 @@ def _model_steps(store: Store, process: int, phases: Phases, calls: _Rows) -> tu
         busiest = names[np.bincount(which, phases.end[rows] - phases.start[rows]).argmax()]
         stretches.append(rows[phases.name[rows] == busiest])
     return _numbered_on(phases, stretches)
+
+
+def _last_calls(store: Store, process: int, phases: Phases, calls: _Rows) -> _Rows:
+    """For each of the calls, the place among them of the last call of the same model."""
+    # A freed model's name is used again. Each mark of that name therefore begins another instance.
+    named = store.columns(
+        f"SELECT name, start FROM marks WHERE {one_of('track', host_tracks(store, process))} ORDER BY start"
+    )
+    name, last_call = phases.name[calls], np.arange(len(calls))
+    for number in np.unique(name):
+        own = np.flatnonzero(name == number)
+        instance = np.searchsorted(named["start"][named["name"] == number], phases.start[calls[own]], "right")
+        last_call[own] = own[np.searchsorted(instance, instance, "right") - 1]
+    return last_call
 
 
 def _without_trial_call(phases: Phases, calls: _Rows, number: Times) -> tuple[_Rows, Times]:

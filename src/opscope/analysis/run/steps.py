@@ -26,13 +26,14 @@ from opscope.analysis.run.step_calls import (
     STEPS_OF_A_STAGE,
     Basis,
     end_after_backward,
+    end_of_preparation,
     find_step_calls,
     trained_models,
 )
 from opscope.analysis.run.switches import detailed_windows, recording_began, switches
 from opscope.formats.kinds import Phase, SpanKind
 from opscope.formats.notes import LightSteps
-from opscope.reading.tables.store import Store
+from opscope.reading.tables.store import ALL_TIME, Store
 
 # After the first step, a leading step is warm-up while it compiles or takes this many times the median of
 # the later half of the steps. At most half of the steps are warm-up.
@@ -246,15 +247,20 @@ def _find(store: Store, process: int) -> Steps | None:
             end = end_after_backward(phases, start, end)
         # --steps switches recording on between two steps; anything else may do so in the middle of one.
         whole_first = bool((info.get("options") or {}).get("steps"))
-        start = _starts(phases, start, end, number, recording_began(store, process), whole_first)
+        earliest = (
+            end_of_preparation(store, process, phases) if basis == "optimizer" else int(phases.start[0])
+        )
+        work = phases.start[np.isin(phases.phase, _WORK) & (phases.start >= earliest)]
+        start = _starts(work, start, end, number, recording_began(store, process), whole_first)
     whole = ~_joined_midway(store, process, track, end, number)
     count, newest = int(whole.sum() or len(whole)), int(number.max())
     if info.get("thinned") or info.get("lost_steps"):
         # Each stretch of recording has all the numbers from its first to its last, though not their rows.
         stretch = np.searchsorted(recording_began(store, process), end)
         count = sum(int(np.ptp(number[stretch == own])) + 1 for own in np.unique(stretch))
-        count += int(number.min()) * (info.get("lost_steps", False) and not info["options"].get("steps"))
-        count = max(count, _summed_count(store, process, phases, rows))
+        if store.window == ALL_TIME:
+            count += int(number.min()) * (info.get("lost_steps", False) and not info["options"].get("steps"))
+            count = max(count, _summed_count(store, process, phases, rows))
         if basis != "marks" and len(np.unique(track)) == 1:  # the start of a step after a gap is unknown
             whole &= np.diff(number, prepend=-1) <= 1
     if whole.any():
@@ -268,13 +274,15 @@ def _find(store: Store, process: int) -> Steps | None:
     detailed, detailed_count = _find_detailed(store, process, start, end, delay + switching, count)
     # Detail slows a step and could pass for warm-up, so leading detailed steps are compared with each other.
     like_the_first = len(detailed) if detailed.all() or not detailed[0] else int(detailed.argmin())
-    work = read_launched(store, process) if (start[1:] >= end[:-1]).all() else None
-    lag = work.lag(start, end) if work else (np.zeros_like(start), np.zeros_like(end))
-    if work:  # a delay of the host costs nothing while the device works
-        delay = (ours - interrupted - work.cover(slice(None))).within(start + lag[0], end + lag[1])
+    launched = read_launched(store, process) if (start[1:] >= end[:-1]).all() else None
+    lag = launched.lag(start, end) if launched else (np.zeros_like(start), np.zeros_like(end))
+    if launched:  # a delay of the host costs nothing while the device works
+        delay = (ours - interrupted - launched.cover(slice(None))).within(start + lag[0], end + lag[1])
     dur = end + lag[1] - start - lag[0] - delay - interrupted.within(start, end)
     preempted = (
-        0 * dur if work else np.minimum(_preempted(store, track, start, end, ours | interrupted), dur.clip(0))
+        0 * dur
+        if launched
+        else np.minimum(_preempted(store, track, start, end, ours | interrupted), dur.clip(0))
     )
     dur = (dur - preempted)[: max(like_the_first, min(len(detailed), 4))]
     warm_up = _count_warm_up(dur, compiling[: len(dur)] > 0, first_is_warm=whole_first and number[0] > 0)
@@ -298,7 +306,7 @@ def _find(store: Store, process: int) -> Steps | None:
         left_out,
         preempted,
         compiling,
-        not work and not _ENGINES_WITH_QUEUES.isdisjoint(info.get("versions") or ()),
+        not launched and not _ENGINES_WITH_QUEUES.isdisjoint(info.get("versions") or ()),
         source,
     )
 
@@ -375,13 +383,12 @@ def _joined_midway(store: Store, process: int, track: Times, end: Times, number:
     return partial
 
 
-def _starts(phases: Phases, called: Times, end: Times, number: Times, began: Times, aligned: bool) -> Times:
-    """A step starts where the one before it ended, unless recording was off in between."""
+def _starts(work: Times, called: Times, end: Times, number: Times, began: Times, aligned: bool) -> Times:
+    """A step starts where the one before it ended or, if recording was off in between, with its work."""
     previous_end = np.concatenate([[np.iinfo(np.int64).min], end[:-1]])
     switched_on = np.concatenate([[np.iinfo(np.int64).min], began])[np.searchsorted(began, called, "right")]
     resumed = switched_on > previous_end
     follows = np.concatenate([[False], np.diff(number) <= 1]) & ~resumed
-    work = phases.start[np.isin(phases.phase, _WORK)]
     first_work = work[np.minimum(np.searchsorted(work, np.maximum(previous_end, switched_on)), len(work) - 1)]
     opening = np.where(resumed & aligned & (number > 0), switched_on, np.minimum(first_work, called))
     return np.where(follows, previous_end, opening)

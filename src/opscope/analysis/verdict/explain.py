@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.analysis.run.padding import padding_share, read_padding
+from opscope.analysis.run.selection import Window
 from opscope.analysis.run.steps import NO_STEPS, find_steps
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import gains, prediction
@@ -23,7 +24,6 @@ from opscope.analysis.verdict.failed_parts import FailedParts
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings import (
     advice,
-    beside_the_steps,
     copied_pages,
     dominant_layer,
     donation,
@@ -49,11 +49,12 @@ from opscope.analysis.verdict.findings.choosing import (
 from opscope.analysis.verdict.findings.communication import repeated_collectives
 from opscope.analysis.verdict.findings.steady_work import SteadyWork
 from opscope.analysis.verdict.gaps import describe_gaps
+from opscope.analysis.verdict.other_loops import Loop, other_loops
 from opscope.analysis.verdict.serving import explain_server
 from opscope.analysis.verdict.snapshots import explain_snapshots
 from opscope.analysis.verdict.wall import wall_of
 from opscope.errors import OpscopeError
-from opscope.reading.tables.store import Store
+from opscope.reading.tables.store import ALL_TIME, Store
 from opscope.units import counted, format_share, format_time
 
 _MOST_PROCESSES = 8  # whose own timelines are read; ranks run the same code
@@ -107,7 +108,9 @@ def _find_runs(store: Store) -> list[Run]:
     stepping = find_steps(store)
     if store.derived(_endings).findings:  # then the answer is wanted quickly, and the budget comes second
         stepping = stepping[:: -(-len(stepping) // _MOST_AFTER_AN_ENDING) or 1]
-    return [Run.of(store, steps) for steps in stepping] or list(filter(None, [Run.without_steps(store)]))
+    if stepping or store.window != ALL_TIME:
+        return [Run.of(store, steps) for steps in stepping]
+    return list(filter(None, [Run.without_steps(store)]))
 
 
 def _endings(store: Store) -> Endings:
@@ -206,7 +209,6 @@ def _explain_budgets(store: Store, others: list[Finding]) -> Explanation:
         else:
             observations.append(f"{drift.cause} {drift.evidence}")
     found += filter(None, [attempt("The memory of unused graphs", unused_graph.find, budget, warnings)])
-    found += attempt("The loops beside the steps", beside_the_steps.find, budget, warnings) or []
     step_us = budget.total / len(run.start) / 1000
     others = [
         attempt("The gain of fewer threads", oversubscription.within_the_limit, one, works[0]) or one
@@ -214,13 +216,21 @@ def _explain_budgets(store: Store, others: list[Finding]) -> Explanation:
     ]
     found = [one for one in found if all(one.kind != own.kind for own in others)]
     found = memory_growth.without_symptoms(found, others, step_us) + others
-    # A leak has no gain in time, so it ranks by its share of the memory.
-    findings = sorted(_merged(found), key=lambda one: -(one.share if one.gain is None else one.gain))
+    loops = attempt("The loops beside the steps", _other_loops, budget) or []
+    findings = _ranked(list(_merged(found)), loops)
     next_steps = attempt("The limit of the arithmetic", lambda: list(limits.describe(works[0]))) or []
-    wall = attempt("The whole run", wall_of, budget, parts[0])
+    wall = attempt("The whole run", wall_of, budget, parts[0]) if store.window == ALL_TIME else None
     if wall:
-        findings = [replace(one, wall_gain=one.gain and one.gain * wall.in_budget) for one in findings]
+        findings = [
+            replace(one, wall_gain=one.gain and min(_weight(one, loops) * wall.in_budget, 1))
+            for one in findings
+        ]
+    unjudged = [loop.name for loop in loops if loop.verdict.verdict == "not enough data"]
+    warnings += [f"Not checked: {name}. Record it alone, with opscope.profile()." for name in unjudged]
     verdict, headline = _conclude(budget, findings, runs)
+    if verdict == "healthy" and unjudged:
+        verdict, headline = "not enough data", f"Not enough data: {unjudged[0]} could not be judged."
+    joint = None if any(one.loop for one in findings) else joint
     headline += f" Fixing them together saves up to {joint:.0%}." if joint and findings[1:] else ""
     return Explanation(
         verdict,
@@ -240,6 +250,28 @@ def _explain_budgets(store: Store, others: list[Finding]) -> Explanation:
         attempt("The compiled share", uncompiled.compiled_share, budget),
         joint if findings[1:] else None,
     )
+
+
+def _other_loops(budget: Budget) -> list[Loop]:
+    def explain_within(window: Window) -> Explanation | None:
+        narrow = store.within(window, _failures, _endings)
+        return _explain_budgets(narrow, []) if narrow.derived(_budgets) else None
+
+    store = budget.run.store
+    return other_loops(budget, explain_within) if store.window == ALL_TIME else []
+
+
+def _ranked(found: list[Finding], loops: list[Loop]) -> list[Finding]:
+    """One fix mends the same place in the steps and in another loop."""
+    known = {(one.kind, one.where[:3]) for one in found}
+    further = [one for loop in loops for one in loop.findings if (one.kind, one.where[:3]) not in known]
+    return sorted([*found, *further], key=lambda one: -_weight(one, loops))
+
+
+def _weight(finding: Finding, loops: list[Loop]) -> float:
+    """The time that a fix saves, as a share of the steps'. A leak saves none, and has its share of memory."""
+    length = next((loop.length for loop in loops if loop.side == finding.loop), 1)
+    return finding.share if finding.gain is None else finding.gain * length
 
 
 def _findings_on(

@@ -1,10 +1,12 @@
 """One problem, with its place, evidence and advice."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict.budget.next_limits import Limit
+
+Side = Literal["before", "after"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Finding:
     is_at_most: bool = False  # the gain assumes that the work vanishes
     wall_gain: float | None = None  # the same gain as a share of the whole run
     next_limits: list[Limit] = field(default_factory=list)
+    loop: Side | None = None  # it is in a loop on that side of the steps, and its shares are of that loop
 
     @property
     def is_ending(self) -> bool:
@@ -42,5 +45,6 @@ class Finding:
             "gain_is_at_most": self.is_at_most,
             "wall_gain": self.wall_gain,
             "next_limits": [limit.to_json() for limit in self.next_limits],
+            "loop": self.loop,
         }
         return {"kind": self.kind, **shares, **prose, "where": self.where._asdict(), **self.figures}

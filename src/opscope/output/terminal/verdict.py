@@ -195,11 +195,12 @@ def saving(finding: Finding) -> str:
     """What a fix saves, as a share of the steady time and, where that differs, of the whole run."""
     gain = finding.gain or 0
     is_other = finding.wall_gain is not None and gain - finding.wall_gain >= _LEAST_IN_BRIEF
-    of_run = f" of a step, which is {finding.wall_gain:.0%} of this run" if is_other else ""
+    whole = "that loop" if finding.loop else "a step"
+    of_run = f" of {whole}, which is {finding.wall_gain:.0%} of this run" if is_other else ""
     alone = f"{'up to' if finding.is_at_most else 'about'} {gain:.0%}{of_run}"
     if not finding.joint_gain:
         return alone
-    return f"{alone}. With {finding.fixed_with} fixed too, up to {finding.joint_gain:.0%} of a step"
+    return f"{alone}. With {finding.fixed_with} fixed too, up to {finding.joint_gain:.0%} of {whole}"
 
 
 def budget_title(explanation: Explanation) -> str:

@@ -1,6 +1,7 @@
 """Parts joined into one DuckDB database, which spills to disk instead of outgrowing memory."""
 
 import contextlib
+import copy
 import ctypes
 import os
 import shutil
@@ -22,6 +23,7 @@ from opscope.reading.tables.progress import hide_progress_bar, interruptible
 from opscope.reading.tables.schema import TABLES
 
 MEMORY_LIMIT = "500MB"
+ALL_TIME = -(2**62), 2**62
 _LEAST_ROWS_AT_ONCE = 250_000  # two of DuckDB's row groups, which it fills side by side
 
 _SQL_TYPES = {
@@ -60,6 +62,7 @@ class Store:
         self.complete = True
         self.warnings: list[str] = []
         self.row_counts = dict.fromkeys(TABLES, 0)
+        self.window = ALL_TIME  # only the phases that lie in it make steps and stages
         self._derived: dict[object, Any] = {}
         self._dimensions_stale = True
         self._waiting: dict[str, list[Columns]] = {}
@@ -128,6 +131,17 @@ class Store:
         if compute not in self._derived:
             self._derived[compute] = compute(self)
         return cast(_Derived, self._derived[compute])
+
+    def within(self, window: tuple[int, int], *shared: Callable[["Store"], object]) -> "Store":
+        """The same tables, with that `window`. All but `shared` is derived anew. Keep this store alive."""
+        narrow = copy.copy(self)
+        narrow.window, narrow._derived = window, {compute: self.derived(compute) for compute in shared}
+        return narrow
+
+    @property
+    def in_window(self) -> str:
+        """An SQL condition."""
+        return f"start >= {self.window[0]} AND start + dur <= {self.window[1]}"
 
     def _queue(self, table: str, columns: Columns) -> None:
         """Each insertion costs milliseconds, which would add up over hundreds of small processes."""

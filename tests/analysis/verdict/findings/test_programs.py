@@ -43,6 +43,7 @@ SLOW = {
     "loop_in_some_steps": ("dispatch-bound", "penalise_each"),
     "loop_over_calls": ("dispatch-bound", "score_each"),
     "tiny_model": ("dispatch-bound", "update"),
+    "one_example_in_each_call": ("dispatch-bound", "case_one_example_in_each_call"),
     "loop_without_steps": ("dispatch-bound", "unroll"),
     "wide_middle_layer": ("dominant-layer", "6"),
     "python_in_a_layer": ("dominant-layer", "block.1"),
@@ -210,8 +211,13 @@ def test_calls_that_backward_goes_through_are_no_evaluation(verdict_on):
     assert "evaluation" not in [row["cause"] for row in verdict_on("optimizing_an_input").budget]
 
 
-def test_a_long_loop_after_the_steps_is_said_to_be_unchecked(verdict_on):
-    assert "30 calls of Sequential after the steps" in " ".join(verdict_on("waiting_in_prediction").warnings)
+def test_a_loop_after_the_steps_has_its_own_gain(verdict_on):
+    (finding,) = verdict_on("waiting_in_prediction").findings
+    assert finding["loop"] == "after" and finding["gain"] > 0.7
+
+
+def test_single_examples_are_to_be_batched_however_long_a_call_takes(verdict_on):
+    assert "as one batch" in verdict_on("one_example_in_each_call").findings[0]["advice"]
 
 
 def test_slow_requests_are_tied_to_their_shapes(verdict_on):

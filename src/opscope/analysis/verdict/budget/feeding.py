@@ -43,6 +43,7 @@ class Feeding:
         # One thread's call of the model says nothing of what another does meanwhile.
         for tracks in run.lanes:
             forward = run.during(Phase.FORWARD, tracks) - run.steps.interruptions["evaluate"]
+            forward &= union(run.steps.start[:1], [2**62])
             sampled += run.samples.within(tracks, forward)
             exact += allocating(run.store, tracks, forward & run.cover(slice(8)))
         # A stack is read a moment after its time and state, so it has to show itself that it is in a model.

@@ -13,7 +13,7 @@ def what_goes(budget: Budget, entries: list[Entry], part: float | None = None) -
     recurring = [entry for entry in entries if not entry.is_once]
     if part is not None:
         return scaled(recurring, part)
-    if budget.run.is_many_tiny_calls or not time_of(recurring, Cause.DISPATCH):
+    if budget.run.could_batch_its_calls or not time_of(recurring, Cause.DISPATCH):
         return recurring
     compiling, fusing = _saved_by_compiling(budget), can_fuse(budget.run)
     updating = compiling if fusing is None else float(fusing)

@@ -117,7 +117,7 @@ def _trimmed(budget: Budget, entry: Entry, activity: Activity) -> Activity:
         is_machinery = entry.is_handover or entry.is_restart or in_loader[-1]
         return activity if is_machinery else activity._replace(frames=inside)
     if cause in (Cause.EVALUATION, Cause.ANOMALY) or (
-        cause == Cause.DISPATCH and budget.run.is_many_tiny_calls
+        cause == Cause.DISPATCH and budget.run.could_batch_its_calls
     ):
         return above_the_model(budget.run.store, activity)
     return activity

@@ -10,9 +10,10 @@ from opscope.analysis.run.device_waits import blocking_calls
 from opscope.analysis.run.device_work import DeviceWork, device_work
 from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.analysis.run.machine_load import measure_machine, without_interruptions
-from opscope.analysis.run.phases import Phases, read_phases
+from opscope.analysis.run.phases import Phases, has_one_example, read_phases
 from opscope.analysis.run.preemptions import Preemptions, find_preemptions
 from opscope.analysis.run.selection import cover_of_spans, host_tracks, names_of_kind, one_of, with_helpers
+from opscope.analysis.run.stages import find_stages
 from opscope.analysis.run.step_kinds import Sample, sample_of
 from opscope.analysis.run.step_parts import lanes_of, split_steps
 from opscope.analysis.run.steps import Steps, is_training
@@ -223,9 +224,18 @@ class Run:
         return self.weighted(moments & steps) / max(self.weighted(steps), 1)
 
     @cached_property
-    def is_many_tiny_calls(self) -> bool:
-        is_tiny = self.steps.median_dur <= thresholds.TINY_CALL_NS
-        return is_tiny and len(self.start) >= thresholds.MANY_CALLS and not self.learns_between_calls
+    def could_batch_its_calls(self) -> bool:
+        if len(self.start) < thresholds.MANY_CALLS or self.learns_between_calls:
+            return False
+        return self.steps.median_dur <= thresholds.TINY_CALL_NS or self._takes_one_example_at_a_time()
+
+    def _takes_one_example_at_a_time(self) -> bool:
+        """From data that is at hand, unlike a server's requests or the tokens of a generation."""
+        is_served = self.clients or self.stepping_tracks[1:] or self.store.row_counts["requests"]
+        if is_served or "infer" not in find_stages(self.store, self.steps):
+            return False
+        calls = (self.phases.phase == Phase.FORWARD) & self.moments.contains(self.phases.start)
+        return bool(2 * has_one_example(self.store, self.phases.detail[calls]).sum() > calls.sum())
 
     @cached_property
     def engine_busy(self) -> Intervals:

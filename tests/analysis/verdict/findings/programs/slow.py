@@ -264,3 +264,10 @@ def case_new_shape_every_step():
 def case_tiny_model():
     model = mlp(8, 16, 16, 10)
     fit(model, (batch(4, 8) for _ in range(300)), torch.optim.Adam(model.parameters()))
+
+
+@torch.no_grad()
+def case_one_example_in_each_call():
+    model = mlp(*[32] * 40, 10)
+    for example in torch.randn(600, 1, 32):
+        model(example)

@@ -43,13 +43,14 @@ def dispatch(words: Words) -> Finding:
     commonest = words.store.dimensions.names[int(np.bincount(names, weights).argmax())].name
     evidence = f"{counted(count, 'operator')} run in that time, most often {commonest}."
     evidence += f" {words.name} is called from {words.part.caller}." if words.part.caller else ""
-    advises_compiling = False
+    is_estimate = budget.run.could_batch_its_calls
     can_compile = words.framework in _COMPILE and not words.run.during(Phase.COMPILE)
     gone = what_goes(budget, words.part.entries)
     in_loop = time_of(entry for entry in gone if entry.in_loop)
     rest = time_of(entry for entry in gone if not (entry.in_loop or entry.in_optimizer))
-    if budget.run.is_many_tiny_calls:
+    if budget.run.could_batch_its_calls:
         advice = "Call the model on many inputs at once, as one batch."
+        evidence += " Batches speed the arithmetic up too, which the gain leaves out."
     elif 2 * in_loop > time_of(gone):
         advice = f"Replace the loop in or around {words.name} with operations on whole tensors."
         if rest >= thresholds.LEAST_OF_SEVERAL * budget.total:  # the gain counts that too
@@ -58,7 +59,7 @@ def dispatch(words: Words) -> Finding:
     elif not can_compile or is_mostly_dispatch(budget):
         advice = _LARGER_BATCH
     else:
-        advice, advises_compiling = _COMPILE[words.framework], True
+        advice, is_estimate = _COMPILE[words.framework], True
     if updating := _in_the_optimizer(budget):
         evidence += f" The optimizer's update has {updating:,} of them."
         advice += _FUSE[can_fuse(words.run)]
@@ -66,8 +67,8 @@ def dispatch(words: Words) -> Finding:
     finding = words.finding(
         "dispatch-bound", "Calling tiny operators", evidence, advice, operators_per_step=per_step
     )
-    # What compiling leaves of dispatch is an estimate, and no upper bound.
-    return replace(finding, is_at_most=finding.is_at_most and not advises_compiling)
+    # What compiling or batching saves is an estimate, and no upper bound.
+    return replace(finding, is_at_most=finding.is_at_most and not is_estimate)
 
 
 def _in_the_optimizer(budget: Budget) -> int:
