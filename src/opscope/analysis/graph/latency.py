@@ -9,6 +9,7 @@ import numpy as np
 from opscope.analysis.graph.operations import numbered
 from opscope.analysis.graph.points import read_points
 from opscope.analysis.graph.requests import Doing, Pieces
+from opscope.analysis.run.groups import rows_by
 from opscope.analysis.run.intervals import union
 from opscope.formats.kinds import SampleState, Sleep
 from opscope.reading.tables.dimensions import Frame
@@ -41,10 +42,11 @@ def spent_on(store: Store, pieces: Pieces, serving: set[int]) -> list[Spent]:
     points = read_points(
         store, np.unique(on_threads.track).tolist(), shift, union(on_threads.start, on_threads.end)
     )
-    for kind in np.unique(kinds).tolist():
-        own = pieces.only(kinds == kind)
+    points_of = rows_by(points.track)
+    for rows in rows_by(kinds).values():
+        own = pieces.only(rows)
         doing, track, time = Doing(own.doing[0]), int(own.track[0]), float((own.end - own.start).sum())
-        seen = points.taking((points.track == track) & (own.frame[0] == 0))
+        seen = points.taking(rows[:0] if own.frame[0] else points_of.get(track, rows[:0]))
         # A moment counts once for each request that it held up.
         held = np.searchsorted(np.sort(own.start), seen.time, "right") - np.searchsorted(
             np.sort(own.end), seen.time, "right"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.analysis.run.gauges import read_gauge
+from opscope.analysis.run.groups import rows_by
 from opscope.analysis.run.intervals import Times
 from opscope.analysis.run.preemptions import find_preemptions
 from opscope.analysis.run.steps import Steps
@@ -41,8 +42,7 @@ def without_interruptions(store: Store, steps: Steps) -> Machine:
     if not steps.interrupted.any():
         return whole
     interruptions = functools.reduce(operator.or_, steps.interruptions.values())
-    for track in np.unique(steps.track):
-        its, rows = find_preemptions(store).of([track]), steps.track == track
+    for its, rows in find_preemptions(store).by_thread(steps.track):
         placed[rows] = its.within(steps.start[rows], steps.end[rows])
         apart[rows] = its.per_window(interruptions, steps.start[rows], steps.end[rows])
     kept = (1 - (steps.interrupted - apart) / np.maximum(steps.end - steps.start - placed, 1)).clip(0, 1)
@@ -64,8 +64,9 @@ def _measure(store: Store, steps: Steps) -> Machine:
     readings = [read_gauge(store, gauge, np.unique(steps.track)) for gauge in _GAUGES]
     origin, preemptions = steps.start[0], find_preemptions(store)
     preempted = steps.preempted + np.zeros(len(steps))
+    steps_of = rows_by(steps.track)
     for track in np.unique(np.concatenate([own.track for own in readings])):
-        rows = np.flatnonzero(steps.track == track)
+        rows = steps_of[track]
         loop, on_cpu, (moments, waited), others, in_kernel = (
             ((own.moment - origin)[own.track == track], own.value[own.track == track]) for own in readings
         )

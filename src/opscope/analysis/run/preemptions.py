@@ -1,6 +1,6 @@
 """Where threads lost their CPU while they were at work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from opscope.analysis.run.gauges import read_gauge
+from opscope.analysis.run.groups import Rows, rows_by
 from opscope.analysis.run.intervals import Intervals, Times
 from opscope.formats.kinds import Gauge
 from opscope.reading.tables.store import Store
@@ -32,6 +33,11 @@ class Preemptions:
         )
         rows = np.concatenate([np.arange(0), *(np.arange(*own) for own in edges)])
         return Preemptions(self.track[rows], self.start[rows], self.end[rows], self.lost[rows])
+
+    def by_thread(self, track: Times) -> Iterator[tuple["Preemptions", Rows]]:
+        """Those of each of these threads that has any, with its rows in `track`."""
+        rows = np.flatnonzero(np.isin(track, self.track))
+        return ((self.of([own]), rows[its]) for own, its in rows_by(track[rows]).items())
 
     def within(self, start: Times, end: Times) -> Times:
         """The time lost in each window. One that has part of a stretch gets that part of its loss."""
@@ -59,10 +65,7 @@ class Preemptions:
     def share_at(self, track: Times, moment: Times) -> NDArray[np.float64]:
         """The part that was lost of the stretch around each of these moments of these threads."""
         share = np.zeros(len(track))
-        for own in np.unique(track):
-            if not (its := self.of([own])):
-                continue
-            rows = np.flatnonzero(track == own)
+        for its, rows in self.by_thread(track):
             stretch = np.searchsorted(its.end, moment[rows]).clip(max=len(its) - 1)
             is_inside = (its.start[stretch] < moment[rows]) & (moment[rows] <= its.end[stretch])
             share[rows] = (its.lost / (its.end - its.start))[stretch] * is_inside

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.formats.kinds import SpanKind
 from opscope.reading.tables.roles import NameRole
-from opscope.reading.tables.store import Store
+from opscope.reading.tables.store import ALL_TIME, Store
 
 Window = tuple[int, int]  # nanoseconds; holds its start and not its end
 
@@ -47,7 +47,7 @@ class Selection:
     def holds(self, process: int, moments: Times) -> NDArray[np.bool_]:
         if process not in self.windows:
             return np.zeros(len(moments), np.bool_)
-        low, high = self.windows[process] or (-(2**62), 2**62)
+        low, high = self.windows[process] or ALL_TIME
         inside = (moments >= low) & (moments < high)
         return inside & self.only[process].contains(moments) if process in self.only else inside
 
@@ -66,23 +66,22 @@ def selected(store: Store, table: str, selection: Selection | None) -> str:
     if selection is None:
         return table
     if table == "samples":
-        return _clipped_samples(_table_of_parts(store, selection))
+        return _clipped_samples(_with_processes(store, table, selection), _table_of_parts(store, selection))
     if selection.only or selection.weights:
         return _selected_parts(store, table, selection)
     timeless = table == "dropped"  # nobody knows when those happened, so no window holds them
     windows = [
-        "({}, {}::BIGINT, {}::BIGINT)".format(number, *(window or (-(2**63) + 1, 2**63 - 1)))
-        for number, track in store.dimensions.tracks.items()
-        if track.process in selection.windows
-        and ((window := selection.windows[track.process]) is None or not timeless)
+        "({}, {}::BIGINT, {}::BIGINT)".format(process, *(window or (-(2**63) + 1, 2**63 - 1)))
+        for process, window in selection.windows.items()
+        if window is None or not timeless
     ]
     if not windows:
         return f"(SELECT * FROM {table} WHERE false)"
     # CASE keeps the planner from choosing a range join over the much faster one on tracks.
     inside = "true" if timeless else "CASE WHEN e.start >= w.low THEN e.start < w.high ELSE false END"
     return (
-        f"(SELECT e.* FROM {table} e JOIN (VALUES {', '.join(windows)}) w(track, low, high) "
-        f"ON e.track = w.track WHERE {inside})"
+        f"(SELECT e.* FROM {table} e JOIN (SELECT id, low, high FROM tracks JOIN (VALUES {', '.join(windows)}) "
+        f"v(process, low, high) USING (process)) w ON e.track = w.id WHERE {inside})"
     )
 
 
@@ -90,46 +89,49 @@ def _selected_parts(store: Store, table: str, selection: Selection) -> str:
     if table == "dropped":
         whole = selected(store, table, Selection({} if selection.only else selection.windows))
         return f"(SELECT *, 1 AS weight FROM {whole})"
-    # The join sorts its rows before it drops any, so those of other ranks must go first.
-    tracks = [n for n, track in store.dimensions.tracks.items() if track.process in selection.windows]
     return (
-        f"(SELECT e.*, w.weight FROM (FROM {table} WHERE {one_of('track', tracks)}) e "
+        f"(SELECT e.* EXCLUDE (process), w.weight FROM {_with_processes(store, table, selection)} e "
         f"ASOF JOIN {_table_of_parts(store, selection)} w "
-        "ON e.track = w.track AND e.start >= w.low WHERE e.start < w.high)"
+        "ON e.process = w.process AND e.start >= w.low WHERE e.start < w.high)"
     )
 
 
-def _clipped_samples(parts: str) -> str:
+def _with_processes(store: Store, table: str, selection: Selection) -> str:
+    """An ASOF join sorts its rows before it drops any, so those of other ranks must go first."""
+    tracks = np.flatnonzero(np.isin(process_of_tracks(store), list(selection.windows)))
+    return f"(SELECT e.*, process FROM (FROM {table} WHERE {one_of('track', tracks)}) e JOIN tracks ON track = id)"
+
+
+def _clipped_samples(samples: str, parts: str) -> str:
     """A sample's selected time is that before its end, less that before its start."""
     return f"""(SELECT * FROM (
-        SELECT e.* REPLACE (
+        SELECT e.* EXCLUDE (process) REPLACE (
             z.before + least(e.start + e.dur, z.high) - z.low
             - coalesce(a.before + least(e.start, a.high) - a.low, 0) AS dur
-        ) FROM samples e
-        ASOF LEFT JOIN {parts} a ON e.track = a.track AND e.start >= a.low
-        ASOF JOIN {parts} z ON e.track = z.track AND e.start + e.dur >= z.low
+        ) FROM {samples} e
+        ASOF LEFT JOIN {parts} a ON e.process = a.process AND e.start >= a.low
+        ASOF JOIN {parts} z ON e.process = z.process AND e.start + e.dur >= z.low
     ) WHERE dur > 0)"""
 
 
 def _table_of_parts(store: Store, selection: Selection) -> str:
-    """A row for each selected stretch of each track, with the selected time `before` it."""
+    """A row for each selected stretch of each process, with the selected time `before` it."""
     defined = store.derived(_tables_of_parts)
     if id(selection) not in defined:
         rows, factors = [np.zeros((4, 0), np.int64)], [np.zeros(0)]
-        for number, track in store.dimensions.tracks.items():
-            if track.process in selection.windows:
-                parts = union(*([edge] for edge in selection.windows[track.process] or (-(2**62), 2**62)))
-                parts &= selection.only.get(track.process, parts)
-                low, high, factor = parts.start, parts.end, np.ones(len(parts))
-                if weights := selection.weights.get(track.process):
-                    cuts = weights.since[np.diff(weights.factor, prepend=0) != 0]
-                    cuts = np.setdiff1d(cuts[parts.contains(cuts)], low)
-                    low, high = np.sort(np.append(low, cuts)), np.sort(np.append(high, cuts))
-                    factor = weights.at(low)
-                before = np.append(0, np.cumsum(high[:-1] - low[:-1]))[: len(low)]
-                rows.append(np.array([np.full(len(low), number), low, high, before]))
-                factors.append(factor)
-        columns = dict(zip(("track", "low", "high", "before"), np.hstack(rows), strict=True))
+        for process, window in selection.windows.items():
+            parts = union(*([edge] for edge in window or ALL_TIME))
+            parts &= selection.only.get(process, parts)
+            low, high, factor = parts.start, parts.end, np.ones(len(parts))
+            if weights := selection.weights.get(process):
+                cuts = weights.since[np.diff(weights.factor, prepend=0) != 0]
+                cuts = np.setdiff1d(cuts[parts.contains(cuts)], low)
+                low, high = np.sort(np.append(low, cuts)), np.sort(np.append(high, cuts))
+                factor = weights.at(low)
+            before = np.append(0, np.cumsum(high[:-1] - low[:-1]))[: len(low)]
+            rows.append(np.array([np.full(len(low), process), low, high, before]))
+            factors.append(factor)
+        columns = dict(zip(("process", "low", "high", "before"), np.hstack(rows), strict=True))
         store.define(f"parts_{id(selection)}", columns | {"weight": np.concatenate(factors)})
         defined[id(selection)] = selection  # kept alive, so its id is not reused
     return f"parts_{id(selection)}"
@@ -144,6 +146,8 @@ def one_of(column: str, numbers: Iterable[int]) -> str:
     listed = sorted(map(int, numbers))
     if not listed:
         return "false"
+    if listed[-1] - listed[0] == len(set(listed)) - 1:
+        return f"({column} BETWEEN {listed[0]} AND {listed[-1]})"
     # The range lets DuckDB skip the other processes' rows unread.
     return f"({column} BETWEEN {listed[0]} AND {listed[-1]} AND {column} IN ({', '.join(map(str, listed))}))"
 

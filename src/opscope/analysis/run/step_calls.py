@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from opscope.analysis.run.groups import rows_by
 from opscope.analysis.run.intervals import Times
 from opscope.analysis.run.phases import Phases
 from opscope.analysis.run.selection import host_tracks, one_of
@@ -54,8 +55,7 @@ def _optimizer_steps(phases: Phases) -> tuple[_Rows, Times]:
 
 
 def _grouped(rows: _Rows, key: Times) -> list[_Rows]:
-    rows = rows[np.argsort(key[rows], kind="stable")]
-    return np.split(rows, np.flatnonzero(np.diff(key[rows])) + 1)
+    return [rows[own] for own in rows_by(key[rows]).values()]
 
 
 def _turns(calls: _Rows, place: Times) -> list[_Rows]:

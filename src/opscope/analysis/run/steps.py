@@ -312,9 +312,8 @@ def _find(store: Store, process: int) -> Steps | None:
 
 
 def _preempted(store: Store, track: Times, start: Times, end: Times, apart: Intervals) -> Times:
-    found, preemptions = np.zeros_like(start), find_preemptions(store)
-    for own in np.unique(track):
-        its, rows = preemptions.of([own]), track == own
+    found = np.zeros_like(start)
+    for its, rows in find_preemptions(store).by_thread(track):
         found[rows] = its.within(start[rows], end[rows]) - its.per_window(apart, start[rows], end[rows])
     return found.clip(0)
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from opscope.analysis.graph.latency import Share, spent_on
 from opscope.analysis.graph.requests import follow_requests, read_requests
-from opscope.analysis.run.selection import Selection
+from opscope.analysis.run.groups import rows_by
+from opscope.analysis.run.selection import Selection, process_of_tracks
 from opscope.analysis.views.result import Result
 from opscope.analysis.views.row import Field, Row, declared
 from opscope.reading.tables.store import Store
@@ -43,11 +44,9 @@ def by_request(store: Store, selection: Selection | None = None) -> Result[Reque
         return Result("request", [], Row(), [NO_REQUESTS])
     requests, pieces = store.derived(read_requests), store.derived(follow_requests)
     chosen = np.ones(len(requests.name), np.bool_)
-    for track in np.unique(requests.track).tolist() if selection else ():
-        here = requests.track == track
-        chosen[here] = selection and selection.holds(
-            store.dimensions.tracks[track].process, requests.end[here] - 1
-        )
+    if selection:
+        for process, here in rows_by(process_of_tracks(store)[requests.track]).items():
+            chosen[here] = selection.holds(process, requests.end[here] - 1)
     totals = np.bincount(requests.name[chosen], requests.dur[chosen] + 1)
     rows = []
     for place, name in enumerate(np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)].tolist()):

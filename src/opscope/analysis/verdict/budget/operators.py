@@ -148,18 +148,15 @@ def _repeats(kind: Times, passes: Times) -> NDArray[np.bool_]:
 
 def _looped_layers(run: Run, tracks: list[int], moments: Intervals) -> Times:
     """Those that one call of their model calls over and over, as it does a recurrent cell."""
-    process, found = run.steps.process, []
+    process, forward = run.steps.process, run.during(Phase.FORWARD, tracks)
     calls = selected(run.store, "layer_calls", Selection({process: None}, {process: moments}))
-    track, start, layer = run.store.columns(
-        f"SELECT track, start, layer FROM {calls} WHERE {one_of('track', tracks)} "
+    start, layer = run.store.columns(
+        f"SELECT start, layer FROM {calls} WHERE {one_of('track', tracks)} "
         f"AND kind = {LayerCall.FORWARD:d} AND layer > 0"
     ).values()
-    for own in np.unique(track).tolist():
-        forward = run.during(Phase.FORWARD, [own])
-        rows = (track == own) & forward.contains(start)
-        kind = numbered(np.searchsorted(forward.start, start[rows], "right"), layer[rows])
-        found.append(layer[rows][np.bincount(kind)[kind] >= LOOP_ROUNDS])
-    return np.unique(np.concatenate([layer[:0], *found]))
+    rows = forward.contains(start)
+    kind = numbered(np.searchsorted(forward.start, start[rows], "right"), layer[rows])
+    return np.unique(layer[rows][np.bincount(kind)[kind] >= LOOP_ROUNDS])
 
 
 def _calling(time: Times, name: Times, detail: Times, size: Times) -> NDArray[np.float64]:

@@ -243,7 +243,7 @@ class Run:
 
         MXNet runs eager operators that way too.
         """
-        others = [track for track in self.threads if track not in self.stepping_tracks]
+        others = np.setdiff1d(self.threads, self.stepping_tracks).tolist()
         kinds = [SpanKind.GRAPH_OPERATOR]
         if "mxnet" in self.process.info.get("versions", {}):
             kinds.append(SpanKind.OPERATOR)

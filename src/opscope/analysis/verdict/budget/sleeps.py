@@ -59,7 +59,7 @@ def _holders_of_the_interpreter(run: Run, entry: Entry, moments: Intervals) -> l
 def _is_for_the_engine(run: Run, waiting: Activity) -> bool:
     """Whether a graph was mostly under way on the engine's own threads, as it is after `run_async`."""
     graphs = [n for n, name in run.store.dimensions.names.items() if name.category == "graph"]
-    pool = [track for track in run.threads if track not in run.phases.track]
+    pool = np.setdiff1d(run.threads, run.phases.track).tolist()
     runs, called = run.spans(pool, one_of("name", graphs)) | run.engine_busy, run.during(Phase.FORWARD).start
     if not runs or waiting.end is None:
         return False
