@@ -39,6 +39,7 @@ class Doing(IntEnum):
     AWAITING = 1  # its task waited for a timer or a socket
     IN_LINE = 2  # a thread or a task that it needed was busy with something else
     GATHERING = 3  # a lane that takes several at a time was waiting for more
+    LOCKED_OUT = 4  # a lock that it needed was held
 
 
 class Pieces(NamedTuple):
@@ -144,8 +145,11 @@ class _Walker:
         began, arrived = self._end[first], int(self._requests.start[request])
         path = [(Doing.IN_LINE, self._track[first], arrived, began, 0, NONE)]
         row, until = last, self._end[last]
+        in_line, gathering = self._time_in_queues(first, last)
         while row != NONE and until > began:
-            if self._was_blocked[row]:
+            # A batch that waits for the next request is no concern of that request's client.
+            gathers = any(low < self._end[row] <= high for low, high in gathering.get(self._lane[row], ()))
+            if self._was_blocked[row] and not gathers:
                 # From the signal until it ran, its thread had other things to do.
                 source = self._source[row]
                 signal = min(max(self._end[source], began), until)
@@ -153,25 +157,24 @@ class _Walker:
                 row, until = source, signal
                 continue
             since = began if self._previous[row] == NONE else min(max(self._since[row], began), until)
-            is_asleep = self._is_suspended[row]
+            is_asleep = self._is_suspended[row] or (self._was_blocked[row] and self._kind[row] == Wait.RESUME)
             doing = Doing.AWAITING if is_asleep else Doing.RUNNING
             path.append(
                 (doing, self._track[row], since, until, self._frame[row] * is_asleep, self._lane[row])
             )
             row, until = self._previous[row], since
-        in_line, gathering = self._time_in_queues(first, last)
         found = []
         for doing, track, start, end, frame, lane in (piece for piece in path if piece[3] > piece[2]):
             parts = [(doing, start, end)]
-            for label, spans in ((Doing.IN_LINE, in_line), (Doing.GATHERING, gathering.get(lane, ()))):
-                for low, high in spans if lane != self._lane[last] else ():
-                    parts = [new for part in parts for new in _cut(part, low, high, label)]
+            spans = [*in_line, *((Doing.GATHERING, *span) for span in gathering.get(lane, ()))]
+            for label, low, high in spans if lane != self._lane[last] else ():
+                parts = [new for part in parts for new in _cut(part, low, high, label)]
             found += [(int(own), track, low, high, frame) for own, low, high in parts]
         return found
 
     def _time_in_queues(
         self, first: int, last: int
-    ) -> tuple[list[tuple[int, int]], dict[int, list[tuple[int, int]]]]:
+    ) -> tuple[list[tuple[Doing, int, int]], dict[int, list[tuple[int, int]]]]:
         """When its work lay in a queue or waited for a lock, and by lane, when a batch was being gathered."""
         in_line, gathering = [], defaultdict(list)
         answered, starts = self._end[last], [(first, 0)]
@@ -181,13 +184,14 @@ class _Walker:
             while (row := self._following[row]) != NONE and self._end[row] <= answered:
                 kind, taker = self._kind[row], self._taker.get(row, NONE)
                 if kind == Wait.ACQUIRE or (kind == Wait.GET and not depth):  # a lock or a semaphore
-                    in_line.append((self._start[row], self._end[row]))
+                    label = Doing.LOCKED_OUT if kind == Wait.ACQUIRE else Doing.IN_LINE
+                    in_line.append((label, self._start[row], self._end[row]))
                 elif kind == Wait.GET and has_handed_on:
                     break  # a worker has gone on to its next item
                 has_handed_on |= kind in (Wait.PUT, Wait.SET, Wait.SEND)
                 if kind == Wait.PUT and taker != NONE and depth < _HANDOFFS and self._end[taker] <= answered:
                     taken = self._end[taker]
-                    in_line.append((self._end[row], taken))
+                    in_line.append((Doing.IN_LINE, self._end[row], taken))
                     starts.append((taker, depth + 1))
                     if self._lane[taker] in self._gathers:
                         called = int(self._calls[np.searchsorted(self._calls, taken)])
@@ -198,6 +202,6 @@ class _Walker:
 def _cut(part: tuple[Doing, int, int], low: int, high: int, label: Doing) -> list[tuple[Doing, int, int]]:
     doing, start, end = part
     low, high = min(max(low, start), end), max(min(high, end), start)
-    if low >= high or doing == Doing.IN_LINE:
+    if low >= high or doing in (Doing.IN_LINE, Doing.LOCKED_OUT):
         return [part]
     return [own for own in ((doing, start, low), (label, low, high), (doing, high, end)) if own[2] > own[1]]

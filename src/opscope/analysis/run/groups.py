@@ -1,4 +1,4 @@
-"""Rows by their key. A mask for each would take quadratic time where a server has a thread for each request."""
+"""Rows by their key. A mask for each key is too slow where a server has a thread for each request."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -79,10 +79,8 @@ def selected(store: Store, table: str, selection: Selection | None) -> str:
         return f"(SELECT * FROM {table} WHERE false)"
     # CASE keeps the planner from choosing a range join over the much faster one on tracks.
     inside = "true" if timeless else "CASE WHEN e.start >= w.low THEN e.start < w.high ELSE false END"
-    return (
-        f"(SELECT e.* FROM {table} e JOIN (SELECT id, low, high FROM tracks JOIN (VALUES {', '.join(windows)}) "
-        f"v(process, low, high) USING (process)) w ON e.track = w.id WHERE {inside})"
-    )
+    of_tracks = f"FROM tracks JOIN (VALUES {', '.join(windows)}) v(process, low, high) USING (process)"
+    return f"(SELECT e.* FROM {table} e JOIN ({of_tracks}) w ON e.track = w.id WHERE {inside})"
 
 
 def _selected_parts(store: Store, table: str, selection: Selection) -> str:
@@ -99,7 +97,8 @@ def _selected_parts(store: Store, table: str, selection: Selection) -> str:
 def _with_processes(store: Store, table: str, selection: Selection) -> str:
     """An ASOF join sorts its rows before it drops any, so those of other ranks must go first."""
     tracks = np.flatnonzero(np.isin(process_of_tracks(store), list(selection.windows)))
-    return f"(SELECT e.*, process FROM (FROM {table} WHERE {one_of('track', tracks)}) e JOIN tracks ON track = id)"
+    theirs = f"(FROM {table} WHERE {one_of('track', tracks)})"
+    return f"(SELECT e.*, process FROM {theirs} e JOIN tracks ON track = id)"
 
 
 def _clipped_samples(samples: str, parts: str) -> str:

@@ -1,6 +1,5 @@
 """What each step's time went to."""
 
-import heapq
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from opscope.analysis.run.intervals import Intervals, Times
 from opscope.analysis.run.kernels import Launched, read_launched
 from opscope.analysis.run.phases import Phases, read_phases
 from opscope.analysis.run.selection import cover_of_spans, host_tracks, names_of_kind, one_of
+from opscope.analysis.run.step_lanes import lanes_of
 from opscope.analysis.run.steps import Steps
 from opscope.formats.kinds import Phase, SpanKind
 from opscope.reading.tables.store import Store
@@ -102,21 +102,6 @@ def _exposed(
     exposed, overlap = ((part & own).within(start, end) for own in (waiting, collectives))
     share = exposed[detailed].sum() / overlap[detailed].sum() if overlap[detailed].any() else 1
     return np.where(detailed, exposed, overlap * share).astype(np.int64)
-
-
-def lanes_of(phases: Phases, tracks: Times) -> list[list[int]]:
-    """Groups the threads that never work at once, since a server may start one for each request."""
-    seen, first_row, index = np.unique(phases.track, return_index=True, return_inverse=True)
-    last = np.full(len(seen), np.iinfo(np.int64).min)
-    np.maximum.at(last, index, phases.end)
-    stepping = np.isin(seen, tracks)
-    lives = zip(*(values[stepping].tolist() for values in (phases.start[first_row], last, seen)), strict=True)
-    lanes: list[tuple[int, list[int]]] = []  # a heap, by when each falls free
-    for start, end, track in sorted(lives):
-        lane = heapq.heappop(lanes)[1] if lanes and lanes[0][0] <= start else []
-        lane.append(track)
-        heapq.heappush(lanes, (end, lane))
-    return [lane for _, lane in lanes]
 
 
 def _claims(phases: Phases, tracks: list[int], alone: bool) -> list[tuple[str, Intervals]]:

@@ -149,7 +149,10 @@ def _explain(store: Store) -> Explanation:
     rest = _explain_steps(store)
     # A job that trains may serve its metrics on the side.
     if store.row_counts["requests"] and not any(run.trains for run in store.derived(_runs)):
-        rest = store.derived(_failures).attempt("The requests", explain_server, store, rest) or rest
+        rest = (
+            store.derived(_failures).attempt("The requests", explain_server, store, rest, main_budget(store))
+            or rest
+        )
     rest = replace(rest, exit_status=endings.status, other_failures=endings.others)
     if not ending:
         headline = f"{rest.headline} {endings.remark}".rstrip()

@@ -52,7 +52,7 @@ def by_request(store: Store, selection: Selection | None = None) -> Result[Reque
     for place, name in enumerate(np.argsort(-totals, kind="stable")[: np.count_nonzero(totals)].tolist()):
         own = chosen & (requests.name == name)
         dur = requests.dur[own] / 1000
-        spent = spent_on(store, pieces.only(own[pieces.request]), set()) if place < _MOST_SPLIT else []
+        spent = spent_on(store, pieces.only(own[pieces.request])) if place < _MOST_SPLIT else []
         whole = sum(part.time for part in spent)
         queue, work, wait = (
             float(dur.mean()) * sum(part.time for part in spent if part.share == share) / whole

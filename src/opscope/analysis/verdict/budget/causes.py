@@ -95,7 +95,7 @@ def work_out(run: Run, peers: list[Run]) -> Budget:
     )
     found = waits.for_the_whole_run(own, elsewhere) if waits else own
     entries = _with_dispatch_placed([entry for entry in found if entry.cause != Cause.IDLE and entry.time])
-    load = run.weighted(run.engine_busy) * len(run.start) / run.stood_for if run.engine_busy else 0
+    load = run.weighted(run.engine.busy) * len(run.start) / run.stood_for if run.engine.busy else 0
     idle, load = time_of(found, Cause.IDLE), min(load, time_of(entries))
     return Budget(run, feeding, waits, pace, peers, entries, operators, idle, communicating, load)
 

@@ -42,6 +42,16 @@ def users_frames(store: Store, frames: Sequence[Frame]) -> list[Frame]:
     return [frame for frame in frames if function_of(store, frame).origin == Origin.USER]
 
 
+def named_frames(store: Store, frames: Sequence[Frame], origin: Origin = Origin.USER) -> list[Frame]:
+    return [
+        frame
+        for frame in frames
+        if (function := function_of(store, frame)).origin == origin
+        and function.file != "~"
+        and not _ANONYMOUS.search(function.name)
+    ]
+
+
 def total(activities: Iterable[Activity]) -> float:
     return sum(activity.weight for activity in activities)
 
@@ -53,13 +63,7 @@ def blame(store: Store, activities: Sequence[Activity], origin: Origin = Origin.
     lines: defaultdict[int, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
     callers: defaultdict[int, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
     for activity in activities:
-        named = [
-            frame
-            for frame in activity.frames
-            if (function := function_of(store, frame)).origin == origin
-            and function.file != "~"
-            and not _ANONYMOUS.search(function.name)
-        ]
+        named = named_frames(store, activity.frames, origin)
         # Of a function that is on the stack twice, the inner call counts.
         for number, depth in {frame.function: depth for depth, frame in enumerate(named)}.items():
             weights[number] += activity.weight
@@ -90,6 +94,12 @@ def above_the_model(store: Store, activity: Activity) -> Activity:
     """Down to the line that calls a module."""
     is_outside = (not function_of(store, frame).has(FileRole.MODULE_CALL) for frame in activity.frames)
     return activity._replace(frames=activity.frames[: len(list(takewhile(bool, is_outside)))])
+
+
+def is_in_the_model(store: Store, activity: Activity) -> bool:
+    """Below a module's call, or in an operator."""
+    is_below = len(above_the_model(store, activity).frames) < len(activity.frames)
+    return is_below or activity.state == SampleState.OPERATOR
 
 
 def is_calling_a_graph(store: Store, activity: Activity) -> bool:

@@ -48,7 +48,7 @@ class OwnTime:
         compiling = (moments & run.during(Phase.COMPILE, self.tracks)) - saving
         collecting = (moments & run.during(Phase.GC)) - saving - compiling
         rest = moments - (saving | compiling | collecting)
-        loading = (rest & run.during(Phase.DATA, self.tracks)) - run.engine_busy
+        loading = (rest & run.during(Phase.DATA, self.tracks)) - run.engine.busy
         evaluating = (rest & run.steps.interruptions["evaluate"]) - loading
         recurs = np.count_nonzero(run.per_step(compiling)) >= thresholds.LEAST_RECOMPILES
         found = [
@@ -307,9 +307,9 @@ class OwnTime:
         seen = self._seen(moments) if seen is None else seen
         if not seen or (run.is_imported and not has_eager):
             # Where a trace has a graph's nodes, what lies between them is known not to be theirs.
-            has_nodes = run.is_imported and bool(len(self.operators.start) or run.engine_busy)
+            has_nodes = run.is_imported and bool(len(self.operators.start) or run.engine.busy)
             is_blind = in_model and (hides_operators or not (has_eager or has_nodes))
-            working = moments if is_blind else moments & run.engine_busy
+            working = moments if is_blind else moments & run.engine.busy
             # Only within a step is a gap between operators known to hold the loop up.
             is_in_a_loop = run.steps.count or not run.is_imported
             rest = Cause.HOST if (has_eager and is_in_a_loop) or seen else Cause.UNRECORDED
@@ -323,7 +323,7 @@ class OwnTime:
         for entry in spread(Cause.HOST, self._net(moments), seen):
             state = entry.seen and entry.seen.state
             is_blind = in_model and (hides_operators or not has_eager)
-            if entry.seen and state == SampleState.NATIVE and run.engine_busy:
+            if entry.seen and state == SampleState.NATIVE and run.engine.busy:
                 # An engine that works on other threads is waited for wherever its result is read.
                 is_blind |= function_of(run.store, entry.seen.frames[-1]).has(FileRole.ENGINE)
             if state == SampleState.WAITING:

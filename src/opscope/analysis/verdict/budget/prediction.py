@@ -25,7 +25,7 @@ def what_if(budget: Budget, speedups: Mapping[str, float]) -> float:
     targets = [(Target(run.store, name), 1 - 1 / speedup) for name, speedup in speedups.items()]
     if budget.pace and run.device:
         return _replayed(budget, budget.pace, targets)
-    is_for_the_engine = run.engine_busy and any(target.calls(run.threads) for target, _ in targets)
+    is_for_the_engine = run.engine.busy and any(target.calls(run.threads) for target, _ in targets)
     if budget.pace and not is_for_the_engine:
         return min(_replayed(budget, budget.pace, targets), 1 - budget.engine_load / budget.total)
     return _on_one_lane(budget, targets)
@@ -110,8 +110,8 @@ def _on_one_lane(budget: Budget, targets: _Targets) -> float:
         moments = (target.calls(run.threads) & examined) - target.in_functions(run.threads) - done
         done |= moments
         share = part * run.weighted(moments) / max(run.weighted(examined), 1) * known
-        if run.engine_busy:
-            of_engine += part * run.weighted(moments) / max(run.weighted(run.engine_busy & examined), 1)
+        if run.engine.busy:
+            of_engine += part * run.weighted(moments) / max(run.weighted(run.engine.busy & examined), 1)
         else:
             is_model = target.layers and not target.spans(run.threads)
             saved += min(share * budget.total, budget.total - of_the_rest if is_model else budget.total)

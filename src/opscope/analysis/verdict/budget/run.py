@@ -8,6 +8,7 @@ import numpy as np
 
 from opscope.analysis.run.device_waits import blocking_calls
 from opscope.analysis.run.device_work import DeviceWork, device_work
+from opscope.analysis.run.engines import Engine
 from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.analysis.run.machine_load import measure_machine, without_interruptions
 from opscope.analysis.run.phases import Phases, has_one_example, read_phases
@@ -15,7 +16,8 @@ from opscope.analysis.run.preemptions import Preemptions, find_preemptions
 from opscope.analysis.run.selection import cover_of_spans, host_tracks, names_of_kind, one_of, with_helpers
 from opscope.analysis.run.stages import find_stages
 from opscope.analysis.run.step_kinds import Sample, sample_of
-from opscope.analysis.run.step_parts import lanes_of, split_steps
+from opscope.analysis.run.step_lanes import lanes_of
+from opscope.analysis.run.step_parts import split_steps
 from opscope.analysis.run.steps import Steps, is_training
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.samples import Samples, cover_of
@@ -238,16 +240,8 @@ class Run:
         return bool(2 * has_one_example(self.store, self.phases.detail[calls]).sum() > calls.sum())
 
     @cached_property
-    def engine_busy(self) -> Intervals:
-        """When graphs ran on other threads, as JAX's do after the call that starts them has returned.
-
-        MXNet runs eager operators that way too.
-        """
-        others = np.setdiff1d(self.threads, self.stepping_tracks).tolist()
-        kinds = [SpanKind.GRAPH_OPERATOR]
-        if "mxnet" in self.process.info.get("versions", {}):
-            kinds.append(SpanKind.OPERATOR)
-        return self.spans(others, one_of("name", names_of_kind(self.store, *kinds)))
+    def engine(self) -> Engine:
+        return Engine(self.store, self.steps)
 
     def during(self, phase: Phase, tracks: list[int] | None = None) -> Intervals:
         """Another thread's data or forward phase is not this loop's, but its backward and its pauses are."""

@@ -2,17 +2,14 @@
 
 from dataclasses import replace
 
-import numpy as np
-
-from opscope.analysis.run.intervals import Intervals, union
-from opscope.analysis.run.selection import one_of
+from opscope.analysis.run.intervals import Intervals
 from opscope.analysis.verdict.budget.culprits import Activity, function_of
 from opscope.analysis.verdict.budget.entry import Cause, Entry, spread
 from opscope.analysis.verdict.budget.feeding import Feeding
 from opscope.analysis.verdict.budget.run import Run
 from opscope.analysis.verdict.budget.samples import cover_of
 from opscope.analysis.verdict.budget.waits import Waits
-from opscope.formats.kinds import Origin, Phase, SampleState, Sleep
+from opscope.formats.kinds import Origin, SampleState, Sleep
 
 
 def explain_sleep(run: Run, feeding: Feeding, waits: Waits | None, entry: Entry) -> list[Entry]:
@@ -57,16 +54,5 @@ def _holders_of_the_interpreter(run: Run, entry: Entry, moments: Intervals) -> l
 
 
 def _is_for_the_engine(run: Run, waiting: Activity) -> bool:
-    """Whether a graph was mostly under way on the engine's own threads, as it is after `run_async`."""
-    graphs = [n for n, name in run.store.dimensions.names.items() if name.category == "graph"]
-    pool = np.setdiff1d(run.threads, run.phases.track).tolist()
-    runs, called = run.spans(pool, one_of("name", graphs)) | run.engine_busy, run.during(Phase.FORWARD).start
-    if not runs or waiting.end is None:
-        return False
-    under_way = runs
-    if len(called):
-        under_way = union(called[(np.searchsorted(called, runs.start, "right") - 1).clip(min=0)], runs.end)
     # A sample shows only the moment of its end, and a wait may be shorter than the time between two samples.
-    seen = waiting.end - 1
-    seen = seen[run.steps.cover(run.steps.detailed).contains(seen)]  # light steps have no runs to show
-    return bool(2 * under_way.contains(seen).sum() > len(seen) if len(seen) else run.engine_busy)
+    return waiting.end is not None and run.engine.is_waited_for(waiting.end - 1)

@@ -19,7 +19,8 @@ from opscope.formats.kinds import Phase, SampleState, SpanKind
 from opscope.reading.tables.roles import FileRole, file_has
 from opscope.units import counted
 
-_NO_FIX = "The recording shows no safe fix. `opscope stats --by line` has the time of each line."
+NO_FIX = "The recording shows no safe fix. `opscope stats --by line` has the time of each line."
+FEWER_COLLECTIONS = "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold()."
 
 
 def slow_input(words: Words) -> Finding:
@@ -55,14 +56,14 @@ def slow_input(words: Words) -> Finding:
         evidence += " It uses the model's last result, so it cannot be done ahead of time."
         advice = fix_for_the_code(words)
     elif words.state == SampleState.WAITING and not has_loader and overlap.is_a_wait_without_a_waker(words):
-        advice = _NO_FIX
+        advice = NO_FIX
     elif words.state == SampleState.WAITING:
         more = "Await several at once" if overlap.is_awaited(words) else "Fetch several ahead in threads"
         more = "Raise the DataLoader's num_workers" if has_loader else more
         advice = f"{more}, so that the waits of {words.name} overlap."
     elif not in_workers and not _cheaper(words) and _is_quicker_than_a_handover(words):
         evidence += " Workers would not help: handing a batch over takes longer than making it."
-        advice = _NO_FIX
+        advice = NO_FIX
     else:
         more = "raise the DataLoader's num_workers" if has_loader else "make batches ahead of time in workers"
         advice = _cheaper(words) or f"If CPUs are free, {more}."
@@ -92,7 +93,9 @@ def host(words: Words) -> Finding:
         ):
             evidence = f"The wait is{at or ' for a lock'}. In the thread that holds the lock, {words.doing()}"
             is_the_model = words.state == SampleState.OPERATOR
-            advice = "Give each thread its own model." if is_the_model else overlap.outside_the_lock(words)
+            advice = (
+                "Give each thread its own model." if is_the_model else overlap.outside_the_lock(words.name)
+            )
             return words.finding("blocked", "Waiting for a lock", evidence, advice)
         kind, subject = "blocked", "Waiting for other work"
         evidence = f"The loop waits{at} for another thread, task or process, where {words.doing()}"
@@ -119,7 +122,7 @@ def collections(words: Words) -> Finding:
     evidence = (
         f"There are {counted(int(rows.sum()), 'pause')}, {counts['generation 2']:,} of them full collections."
     )
-    advice = "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold()."
+    advice = FEWER_COLLECTIONS
     # Left to itself, Python makes ten collections of the middle generation for each full one.
     if counts["generation 2"] > counts["generation 1"]:
         advice = "The program calls gc.collect() itself: take that call out of the loop, or make it rare."
@@ -127,7 +130,7 @@ def collections(words: Words) -> Finding:
 
 
 def fix_for_the_code(words: Words) -> str:
-    return _cheaper(words) or _NO_FIX
+    return _cheaper(words) or NO_FIX
 
 
 def _cheaper(words: Words) -> str | None:

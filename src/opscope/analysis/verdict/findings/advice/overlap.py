@@ -26,8 +26,8 @@ def why_it_does_not_overlap(words: Words) -> Reason | None:
     return _held_back(words, waits) if waits and not found else found
 
 
-def outside_the_lock(words: Words) -> str:
-    return f"If {words.name} can do without that lock, call it outside."
+def outside_the_lock(name: str) -> str:
+    return f"If {name} can do without that lock, call it outside."
 
 
 def is_awaited(words: Words) -> bool:
@@ -92,7 +92,7 @@ def _held_back(words: Words, waits: Waits) -> Reason | None:
     if 2 * (ops.end - ops.start)[at_a_lock].sum() > time.sum():
         return Reason(
             f"The threads take turns at a lock{_place_of(words, waits, at_a_lock)}.",
-            outside_the_lock(words),
+            outside_the_lock(words.name),
         )
     wait = np.append(blocked, NONE)[latest(graph.lane[blocked], blocked, graph.lane[pieces], pieces - 1)]
     # Only the first piece after a wait was held back by it. A lane that goes on to more is simply busy.

@@ -1,0 +1,108 @@
+"""The budget of a server's requests."""
+
+from collections import defaultdict
+from enum import Enum, auto
+from typing import NamedTuple
+
+from opscope.analysis.graph.latency import Share, Spent, frames_that_start_the_server
+from opscope.analysis.graph.requests import Doing
+from opscope.analysis.run.stacks import stack_of
+from opscope.analysis.run.where import Where
+from opscope.analysis.verdict import thresholds
+from opscope.analysis.verdict.budget import culprits
+from opscope.analysis.verdict.budget.culprits import Activity
+from opscope.analysis.verdict.budget.entry import Cause
+from opscope.formats.kinds import Origin, Phase
+from opscope.reading.tables.dimensions import Frame
+from opscope.reading.tables.store import Store
+
+_OF_A_PHASE = {Phase.COMPILE: Cause.COMPILING, Phase.GC: Cause.GC}
+
+
+class Line(Enum):
+    """What a request stood in line for."""
+
+    WINDOW = auto()  # a batch to fill
+    LOOP = auto()
+    LOCK = auto()
+    WORKER = auto()
+
+
+class Row(NamedTuple):
+    cause: Cause
+    line: Line | None
+    where: Where
+    share: float
+    seen: list[Activity]
+
+    @property
+    def place(self) -> object:
+        return self.cause, self.line, self.where[:2]
+
+
+def busy_library(store: Store, spent: list[Spent], requests: int) -> int | None:
+    """The function that has most of the work outside the user's code, if that is more than any server's."""
+    seen = [
+        _activity(store, own)
+        for own in spent
+        if _cause(store, own) == Cause.HOST and not _places(store, own, None)
+    ]
+    if culprits.total(seen) < thresholds.FRAMEWORK_NS * requests:
+        return None
+    culprit = culprits.blame(store, seen, Origin.LIBRARY)
+    return culprit and culprit.function
+
+
+def rows_of(store: Store, spent: list[Spent], library: int | None) -> list[Row]:
+    """By cause and by the user's function, or else that one of a library. The largest comes first."""
+    groups: defaultdict[tuple[Cause, Line | None, int], list[tuple[Activity, list[Frame]]]] = defaultdict(
+        list
+    )
+    for own in spent:
+        cause = _cause(store, own)
+        # A collection falls wherever its threshold is crossed.
+        places = _places(store, own, library)[-1:] if cause != Cause.GC else []
+        if cause == Cause.BLOCKED and not places:  # a library's wait that no edge leads on from
+            cause = Cause.UNEXPLAINED
+        line = _line(own) if cause == Cause.QUEUE and places else None
+        groups[cause, line, places[0].function if places else 0].append((_activity(store, own), places))
+    whole, rows = max(sum(own.time for own in spent), 1), []
+    for (cause, line, function), group in groups.items():
+        seen = [activity for activity, _ in group]
+        at_places = [activity._replace(frames=tuple(places)) for activity, places in group]
+        culprit = culprits.blame(store, at_places, Origin.LIBRARY if function == library else Origin.USER)
+        rows.append(
+            Row(cause, line, culprit.where if culprit else Where(), culprits.total(seen) / whole, seen)
+        )
+    return sorted(rows, key=lambda row: -row.share)
+
+
+def _activity(store: Store, own: Spent) -> Activity:
+    frames = stack_of(store, own.frame).frames
+    return Activity(frames, own.state, own.time, start=own.moments, end=own.moments + 1)
+
+
+def _cause(store: Store, own: Spent) -> Cause:
+    """Time in line behind a collection or a compilation goes with it."""
+    if own.phase in _OF_A_PHASE:
+        return _OF_A_PHASE[own.phase]
+    if own.share != Share.WORK:
+        return Cause.QUEUE if own.share == Share.QUEUE else Cause.BLOCKED
+    if not own.frame:
+        return Cause.UNRECORDED
+    return Cause.ARITHMETIC if culprits.is_in_the_model(store, _activity(store, own)) else Cause.HOST
+
+
+def _line(own: Spent) -> Line:
+    if own.doing == Doing.GATHERING or (own.is_suspended and own.doing != Doing.LOCKED_OUT):
+        return Line.WINDOW
+    if own.doing == Doing.LOCKED_OUT:
+        return Line.LOCK
+    return Line.LOOP if own.is_on_own_thread else Line.WORKER
+
+
+def _places(store: Store, own: Spent, library: int | None) -> list[Frame]:
+    frames = culprits.above_the_model(store, _activity(store, own)).frames
+    starting = store.derived(frames_that_start_the_server)
+    users = [frame for frame in culprits.named_frames(store, frames) if frame not in starting]
+    return users or [frame for frame in frames if frame.function == library]
