@@ -1,14 +1,8 @@
 """Real servers on 127.0.0.1. Their work is sleeps and spins of known length."""
 
-import http.client
-import socket
-import subprocess
-import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
-from recorded import record, write
+from recorded import record
+from served import serve
 
 import opscope
 
@@ -58,41 +52,6 @@ urlpatterns = [django.urls.path("lookup/", django.urls.include([django.urls.path
 app = django.core.wsgi.get_wsgi_application()
 wsgiref.simple_server.make_server("127.0.0.1", int(sys.argv[1]), app).serve_forever()
 """
-
-
-def serve(folder, source, command, route, clients):
-    """The trace, and the seconds that each request took by its client's clock."""
-    write(folder, source, "service.py")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    run = [sys.executable, "-m", "opscope", "run", "-q", "-o", "run", *command.format(port).split()]
-    server = subprocess.Popen(run, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-
-    def get(path):
-        began, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-        connection.request("GET", path)
-        status = connection.getresponse().status
-        connection.close()
-        return status, time.perf_counter() - began
-
-    try:
-        for _ in range(600):
-            try:
-                get("/alice-was-here")
-                break
-            except OSError:
-                time.sleep(0.1)
-        with ThreadPoolExecutor(clients) as pool:
-            statuses, times = zip(
-                *pool.map(get, [f"/{route}/alice{n}?key=alice" for n in range(24)]), strict=True
-            )
-        time.sleep(0.3)
-    finally:
-        server.terminate()
-        server.wait(60)
-    assert set(statuses) == {200}
-    assert not any(b"alice" in path.read_bytes() for path in (folder / "run").rglob("*") if path.is_file())
-    return opscope.load(folder / "run"), sorted(times)
 
 
 @pytest.mark.parametrize(
@@ -157,23 +116,6 @@ def test_a_request_that_arrived_before_its_worker_was_forked_is_recorded(tmp_pat
     """
     (row,) = opscope.load(record(tmp_path, source).capture).stats("request")
     assert row["count"] == 1 and row["mean_us"] > 150_000
-
-
-@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
-def test_the_line_that_starts_a_server_is_not_blamed_for_the_frameworks_work(tmp_path, loop):
-    source = f"""
-        import sys, fastapi, uvicorn
-        app, rows = fastapi.FastAPI(), [{{"id": number}} for number in range(8000)]
-        @app.get("/rows/{{user}}")
-        async def read_rows(user):
-            return rows
-        def main():
-            uvicorn.run(app, port=int(sys.argv[1]), loop="{loop}")
-        main()
-    """
-    trace, _ = serve(tmp_path, source, "service.py {}", "rows", 3)
-    budget = trace.explain().budget
-    assert sum(row["share"] for row in budget if not row["where"]["function"]) > 0.9
 
 
 def test_uvloop_reports_a_failed_callback_as_it_does_unrecorded(tmp_path):

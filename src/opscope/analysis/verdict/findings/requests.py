@@ -1,8 +1,10 @@
 """The places in a server's budget that are worth a fix."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from opscope.analysis.run.intervals import Times
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.causes import Budget
@@ -76,17 +78,24 @@ def _candidates(store: Store, rows: list[Row]) -> Iterator[tuple[Row, list[objec
 
 def _collections_recur(store: Store) -> bool:
     """Whether most of their time is left without those that deal with what start-up left behind."""
-    (dur,) = store.columns(
-        f"SELECT dur FROM phases WHERE phase = {Phase.GC:d} AND start >= (SELECT min(start) FROM requests) "
-        "ORDER BY dur DESC"
-    ).values()
+    dur = store.derived(_collections)["dur"]
     return bool(2 * dur[thresholds.RARE_COLLECTIONS :].sum() > dur.sum())
+
+
+def _collections(store: Store) -> dict[str, Times]:
+    """Those since the first request, the longest first."""
+    return store.columns(
+        f"SELECT dur, name FROM phases WHERE phase = {Phase.GC:d} "
+        "AND start >= (SELECT min(start) FROM requests) ORDER BY dur DESC"
+    )
 
 
 def _words(store: Store, budget: Budget | None, row: Row) -> _Said:
     name = row.where.function or ""
     if row.cause == Cause.GC:
-        return _Said("gc-pause", "Python's garbage collector", host.FEWER_COLLECTIONS)
+        names = store.derived(_collections)["name"].tolist()
+        counts = Counter(store.dimensions.names[number].name for number in names if number)
+        return _Said("gc-pause", "Python's garbage collector", host.fewer_collections(counts))
     package = package_of(row.where.file or "")
     if row.line and package:
         return _Said("queueing", f"Waiting in line behind {name} of {package}", _SMALLER_BODIES)

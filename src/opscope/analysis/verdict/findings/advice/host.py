@@ -20,7 +20,6 @@ from opscope.reading.tables.roles import FileRole, file_has
 from opscope.units import counted
 
 NO_FIX = "The recording shows no safe fix. `opscope stats --by line` has the time of each line."
-FEWER_COLLECTIONS = "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold()."
 
 
 def slow_input(words: Words) -> Finding:
@@ -122,11 +121,14 @@ def collections(words: Words) -> Finding:
     evidence = (
         f"There are {counted(int(rows.sum()), 'pause')}, {counts['generation 2']:,} of them full collections."
     )
-    advice = FEWER_COLLECTIONS
+    return words.finding("gc-pause", "Python's garbage collector", evidence, fewer_collections(counts))
+
+
+def fewer_collections(counts: Counter[str]) -> str:
     # Left to itself, Python makes ten collections of the middle generation for each full one.
     if counts["generation 2"] > counts["generation 1"]:
-        advice = "The program calls gc.collect() itself: take that call out of the loop, or make it rare."
-    return words.finding("gc-pause", "Python's garbage collector", evidence, advice)
+        return "The program calls gc.collect() itself: take that call out of the loop, or make it rare."
+    return "Call gc.freeze() once the data and the model are built, and raise gc.set_threshold()."
 
 
 def fix_for_the_code(words: Words) -> str:
