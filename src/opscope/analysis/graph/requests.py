@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opscope.analysis.graph.batching import Batching
 from opscope.analysis.graph.graph import Graph
 from opscope.analysis.graph.handoffs import read_ends, read_gaps, read_handoffs
 from opscope.analysis.graph.operations import NONE, Operations, Role, joined
@@ -115,23 +116,12 @@ class _Walker:
         following = np.full(len(graph.lane) + 1, NONE)
         following[graph.previous] = np.arange(len(graph.lane))
         self._following = following.tolist()
-        is_get = ops.kind == Wait.GET
-        self._taker = dict(zip(ops.source[is_get].tolist(), np.flatnonzero(is_get).tolist(), strict=True))
-        self._gathers = self._gathering_lanes()
+        batching = Batching(store, graph)
+        self._taker, self._gathers = batching.takers(), batching.gathering_lanes()
         calls = [read_phases(store, helper) for helper in processes]
         self._calls = np.sort(
             np.concatenate([[2**62], *(its.start[its.phase == Phase.FORWARD] for its in calls)])
         )
-
-    def _gathering_lanes(self) -> set[int]:
-        """Those that have taken two items from one queue without handing anything on in between."""
-        graph, kind = self._graph, self._graph.ops.kind
-        rows = np.flatnonzero(np.isin(kind, [Wait.GET, Wait.PUT, Wait.SET, Wait.BEGIN, Wait.SEND, Role.STEP]))
-        rows = rows[np.argsort(graph.lane[rows], kind="stable")]
-        is_item = (kind[rows] == Wait.GET) & (graph.ops.source[rows] != NONE)
-        sender = graph.lane[graph.ops.source[rows]]
-        again = is_item[1:] & is_item[:-1] & (np.diff(graph.lane[rows]) == 0) & (np.diff(sender) != 0)
-        return set(graph.lane[rows[1:][again]].tolist())
 
     def walk(self, most: int) -> list[tuple[int, ...]]:
         chosen = np.arange(len(self._own))[:: len(self._own) // most + 1]

@@ -89,8 +89,9 @@ def explain_server(store: Store, of_steps: Explanation, budget: Budget | None) -
 
     found = list(find(store, budget, whole, slowest))
     observations = [load, *of_steps.next_steps]
+    told = {(own.kind, own.where.function) for own in found}
     for own in of_steps.findings:
-        if own.kind in _OF_THE_MODEL and own.gain:
+        if own.kind in _OF_THE_MODEL and own.gain and (own.kind, own.where.function) not in told:
             part = _part_of_the_requests(own, of_steps, whole)
             share = own.share * part
             if own.gain * part >= thresholds.LEAST_GAIN:

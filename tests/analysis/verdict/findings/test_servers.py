@@ -9,6 +9,7 @@ pytestmark = pytest.mark.long
 
 UVICORN = "-m uvicorn service:app --port {}"
 FLASK = "-m flask --app service run --port {}"
+WAITRESS = "-m waitress --listen 127.0.0.1:{} service:app"
 SPIN = """
 import time
 def spin(seconds):
@@ -73,7 +74,7 @@ def test_a_wait_for_the_threads_of_jax_is_the_models_work(tmp_path):
         def ask(user):
             return str(numpy.asarray(model(weight))[0, 0])
     """
-    verdict = judge(tmp_path, source, "-m waitress --listen 127.0.0.1:{} service:app", 1, requests=100)
+    verdict = judge(tmp_path, source, WAITRESS, 1, requests=100)
     assert "blocked" not in [own["kind"] for own in verdict.findings]
     assert share_of(verdict, "arithmetic") > 0.6
 
@@ -90,7 +91,7 @@ def test_compiling_for_each_length_is_one_finding_and_no_arithmetic(tmp_path):
         def ask(user):
             return str(model(numpy.ones((next(lengths), 16), "float32")))
     """
-    verdict = judge(tmp_path, source, "-m waitress --listen 127.0.0.1:{} service:app", 1, requests=40)
+    verdict = judge(tmp_path, source, WAITRESS, 1, requests=40)
     (finding,) = gains(verdict)
     assert finding["kind"] == "recompilation" and finding["gain"] > 0.6
     assert share_of(verdict, "compiling") > 0.6
@@ -113,7 +114,8 @@ def test_a_line_at_a_lock_names_the_work_that_holds_it(tmp_path):
     assert "lock" in finding["cause"] and "call it outside" in finding["advice"]
 
 
-def test_a_batch_that_waits_for_the_next_request_is_a_window(tmp_path):
+@pytest.mark.parametrize("clients", [1, 3])
+def test_a_batch_that_waits_for_the_next_request_is_a_window(tmp_path, clients):
     source = """
         import asyncio, contextlib, fastapi, torch
         app, waiting, model = fastapi.FastAPI(), asyncio.Queue(), torch.nn.Linear(8, 8)
@@ -133,9 +135,114 @@ def test_a_batch_that_waits_for_the_next_request_is_a_window(tmp_path):
             await waiting.put(answer := asyncio.get_running_loop().create_future())
             await answer
     """
-    (finding,) = gains(judge(tmp_path, source, UVICORN, 3, requests=90))
+    (finding,) = gains(judge(tmp_path, source, UVICORN, clients, requests=30 * clients))
     assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
     assert "window" in finding["cause"] and finding["gain"] > 0.7
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_a_thread_that_waits_for_the_next_request_has_a_window_too(tmp_path, clients):
+    source = """
+        import concurrent.futures, contextlib, queue, threading, flask, torch
+        app, waiting, model = flask.Flask(__name__), queue.Queue(), torch.nn.Linear(8, 8)
+        def collect():
+            while True:
+                batch = [waiting.get()]
+                with contextlib.suppress(queue.Empty):
+                    while len(batch) < 16:
+                        batch.append(waiting.get(timeout=0.04))
+                with torch.no_grad():
+                    model(torch.ones(len(batch), 8))
+                for answer in batch:
+                    answer.set_result("")
+        threading.Thread(target=collect, daemon=True).start()
+        @app.get("/ask/<user>")
+        def ask(user):
+            waiting.put(answer := concurrent.futures.Future())
+            return answer.result()
+    """
+    (finding,) = gains(judge(tmp_path, source, FLASK, clients, requests=30 * clients))
+    assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
+    assert "window" in finding["cause"] and finding["gain"] > 0.7
+
+
+def test_a_worker_that_polls_its_queue_and_asks_a_backend_has_no_window(tmp_path):
+    source = """
+        import asyncio, contextlib, fastapi
+        app, waiting = fastapi.FastAPI(), asyncio.Queue()
+        async def fetch():
+            await asyncio.sleep(0.04)
+        async def work():
+            while True:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    answer = await asyncio.wait_for(waiting.get(), 0.001)
+                    await fetch()
+                    answer.set_result(1)
+        @app.get("/ask/{user}")
+        async def ask(user):
+            app.state.task = getattr(app.state, "task", None) or asyncio.create_task(work())
+            await waiting.put(answer := asyncio.get_running_loop().create_future())
+            await answer
+    """
+    (finding,) = gains(judge(tmp_path, source, UVICORN, 1))
+    assert (finding["kind"], finding["where"]["function"]) == ("blocked", "fetch")
+
+
+AFTER_THE_MODEL = """
+    import flask, torch
+    torch.set_num_threads(1)
+    app, model, catalog = flask.Flask(__name__), torch.nn.Linear(256, 256), torch.ones(4000, 256)
+    def search(queries):
+        return len(queries @ catalog.T)
+    def count(queries):
+        return sum(1 for place in range(1500) if queries[0, place % 256] > 0)
+    @app.get("/ask/<user>")
+    def ask(user):
+        with torch.inference_mode():
+            return str({}(model(torch.ones(256, 256))))
+"""
+
+
+def test_a_large_operator_outside_the_model_is_arithmetic_in_light_steps_too(tmp_path):
+    trace, _ = serve(tmp_path, AFTER_THE_MODEL.format("search"), WAITRESS, "ask", 1, 900)
+    verdict = trace.explain()
+    (product,) = (number for number, name in trace.store.dimensions.names.items() if name.name == "aten::mm")
+    assert trace.store.rows(f"SELECT count(*) FROM spans WHERE name = {product}")[0][0] < 450
+    assert "host-work" not in [own["kind"] for own in verdict.findings]
+    assert share_of(verdict, "arithmetic") > 0.7
+
+
+def test_a_loop_over_the_elements_of_a_tensor_is_dispatch(tmp_path):
+    (finding,) = gains(judge(tmp_path, AFTER_THE_MODEL.format("count"), WAITRESS, 1, requests=400))
+    assert (finding["kind"], finding["where"]["function"]) == ("dispatch-bound", "count")
+    assert finding["gain"] > 0.6
+
+
+def test_a_model_that_is_not_jitted_is_told_so(tmp_path):
+    source = """
+        import flask, flax.linen as nn, jax, numpy
+        app, x = flask.Flask(__name__), numpy.ones((8, 16), "float32")
+        class Block(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                return nn.Dense(16)(nn.gelu(nn.Dense(16)(x)))
+        class Stack(nn.Module):
+            @nn.compact
+            def __call__(self, x):
+                for _ in range(4):
+                    x = nn.LayerNorm()(Block()(x))
+                return x
+        model = Stack()
+        weights = model.init(jax.random.PRNGKey(0), x)
+        def forecast():
+            return model.apply(weights, x)
+        @app.get("/ask/<user>")
+        def ask(user):
+            return str(numpy.asarray(forecast())[0, 0])
+    """
+    (finding,) = gains(judge(tmp_path, source, WAITRESS, 1, requests=200))
+    assert finding["kind"] == "not-compiled" and finding["where"]["file"].endswith("service.py")
+    assert finding["gain"] > 0.7
 
 
 def test_threads_that_are_too_brief_for_a_sample_are_judged_by_the_others(tmp_path):

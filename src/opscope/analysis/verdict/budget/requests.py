@@ -12,7 +12,8 @@ from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.culprits import Activity
 from opscope.analysis.verdict.budget.entry import Cause
-from opscope.formats.kinds import Origin, Phase
+from opscope.analysis.verdict.budget.request_operators import read_request_operators
+from opscope.formats.kinds import Origin, Phase, SampleState
 from opscope.reading.tables.dimensions import Frame
 from opscope.reading.tables.store import Store
 
@@ -90,7 +91,11 @@ def _cause(store: Store, own: Spent) -> Cause:
         return Cause.QUEUE if own.share == Share.QUEUE else Cause.BLOCKED
     if not own.frame:
         return Cause.UNRECORDED
-    return Cause.ARITHMETIC if culprits.is_in_the_model(store, _activity(store, own)) else Cause.HOST
+    activity = _activity(store, own)
+    if culprits.above_the_model(store, activity).frames != activity.frames:
+        return Cause.ARITHMETIC
+    usual = Cause.ARITHMETIC if own.state == SampleState.OPERATOR else Cause.HOST
+    return store.derived(read_request_operators).causes.get(own.frame, usual)
 
 
 def _line(own: Spent) -> Line:

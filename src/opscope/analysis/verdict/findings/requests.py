@@ -10,11 +10,13 @@ from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause, spread
 from opscope.analysis.verdict.budget.places import Part
+from opscope.analysis.verdict.budget.request_operators import read_request_operators
 from opscope.analysis.verdict.budget.requests import Line, Row
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings.advice import host, overlap
 from opscope.analysis.verdict.findings.advice.words import Words
 from opscope.analysis.verdict.findings.calls import package_of
+from opscope.analysis.verdict.findings.uncompiled import is_eager_jax
 from opscope.formats.kinds import Phase
 from opscope.reading.tables.store import Store
 from opscope.units import format_share, format_time
@@ -64,8 +66,15 @@ def find(store: Store, budget: Budget | None, whole: Requests, slowest: Requests
 
 def _candidates(store: Store, rows: list[Row]) -> Iterator[tuple[Row, list[object]]]:
     """Each with the places that it stands for. One line may be behind many functions, and has one fix."""
+    eager = [row for row in rows if _is_outside_jit(store, row)]
+    # Outside jit, libraries also trace on every call.
+    functions = {row.where[:2] for row in eager}
+    eager += [row for row in rows if row.cause == Cause.COMPILING and row.where[:2] in functions]
+    if together := [row.place for row in eager]:
+        yield eager[0]._replace(share=sum(row.share for row in eager)), together
     for row in rows:
-        if row.cause in (Cause.HOST, Cause.BLOCKED) and row.where.function:
+        is_own_work = row.cause in (Cause.HOST, Cause.DISPATCH, Cause.BLOCKED)
+        if is_own_work and row.where.function and row.place not in together:
             yield row, [row.place]
     for line in Line:
         alike = [row for row in rows if row.line == line]
@@ -102,6 +111,12 @@ def _words(store: Store, budget: Budget | None, row: Row) -> _Said:
     if row.line:
         in_model = [own for own in row.seen if culprits.is_in_the_model(store, own)]
         return _in_line(row.line, name, is_the_model=2 * culprits.total(in_model) > culprits.total(row.seen))
+    if row.cause == Cause.DISPATCH:
+        advice = f"Make fewer calls in {name}: replace its loops with operations on whole tensors."
+        return _Said("dispatch-bound", f"Calling tiny operators in {name}", advice)
+    if _is_outside_jit(store, row):
+        subject, advice = "Running JAX outside jit", f"Wrap the call that leads to {name} in jax.jit."
+        return _Said("not-compiled", subject, advice, "Each operation is sent to the engine alone.")
     if package:
         return _Said("host-work", f"Work outside the handlers, in {name} of {package},", _SMALLER_BODIES)
     words = budget and Words(budget, Part(row.cause, spread(row.cause, 1, row.seen), row.where), row.share)
@@ -111,6 +126,17 @@ def _words(store: Store, budget: Budget | None, row: Row) -> _Said:
         return _Said("blocked", f"Waiting in {name}", advice, doing)
     advice = host.fix_for_the_code(words) if words else host.NO_FIX
     return _Said("host-work", f"Work beside the model in {name}", advice, doing)
+
+
+def _is_outside_jit(store: Store, row: Row) -> bool:
+    """A library that only takes its model apart for a jitted call is in JAX's code too, with no operators."""
+    in_jax = [own for own in row.seen if is_eager_jax(store, own.frames)]
+    return (
+        row.cause == Cause.HOST
+        and bool(row.where.function)
+        and 2 * culprits.total(in_jax) > culprits.total(row.seen)
+        and store.derived(read_request_operators).per_request >= thresholds.LOOP_CALLS
+    )
 
 
 def _in_line(line: Line, name: str, is_the_model: bool) -> _Said:

@@ -19,6 +19,7 @@ from opscope.formats.kinds import Phase, SampleState, SpanKind
 from opscope.formats.notes import GraphBreak, Recompile
 from opscope.reading.tables.dimensions import Frame
 from opscope.reading.tables.roles import FileRole, NameRole
+from opscope.reading.tables.store import Store
 from opscope.units import counted, format_share
 
 _MOST_LISTED = 3
@@ -169,15 +170,7 @@ def _outside_jit(budget: Budget) -> tuple[Finding, list[Entry]] | None:
         run.stepping_tracks,
         run.moments - run.during(Phase.FORWARD) - run.during(Phase.COMPILE) - run.during(Phase.GC),
     )
-
-    def is_eager(frames: tuple[Frame, ...]) -> bool:
-        files = [culprits.function_of(store, frame).file for frame in frames]
-        # Reading a result, and sending a batch, are not operations that jit could take in.
-        return any(package_of(file) == "jax" for file in files) and not any(
-            culprits.function_of(store, frame).name.rpartition(".")[2] in _TRANSFERS for frame in frames
-        )
-
-    seen = [own for own in outside if is_eager(own.frames) and own.state != SampleState.WAITING]
+    seen = [own for own in outside if is_eager_jax(store, own.frames) and own.state != SampleState.WAITING]
     stacks = {own.frames for own in seen}
     share = min(culprits.total(seen) / max(run.moments.total, 1), 1)
     # A library that only takes its model apart for a jitted call is in JAX's code too.
@@ -203,6 +196,14 @@ def _outside_jit(budget: Budget) -> tuple[Finding, list[Entry]] | None:
         for own in budget.entries
         if own.cause == Cause.DISPATCH or (own.seen and own.seen.frames in stacks)
     ]
+
+
+def is_eager_jax(store: Store, frames: tuple[Frame, ...]) -> bool:
+    functions = [culprits.function_of(store, frame) for frame in frames]
+    # Reading a result, and sending a batch, are not operations that jit could take in.
+    return any(package_of(own.file) == "jax" for own in functions) and not any(
+        own.name.rpartition(".")[2] in _TRANSFERS for own in functions
+    )
 
 
 def _near_eager_operators(budget: Budget) -> float:

@@ -96,7 +96,9 @@ def _calls_without_operators(words: Words) -> Finding:
 def compiling(words: Words) -> Finding:
     run = words.run
     notes = [n for n in run.process.read(Recompile) if n.time_ns is None or n.time_ns >= run.start[0]]
-    evidence = f"{counted(int(np.count_nonzero(run.per_step(run.during(Phase.COMPILE)))), 'step')} compiled."
+    steps = int(np.count_nonzero(run.per_step(run.during(Phase.COMPILE))))
+    # A server's other threads compile for steps too.
+    evidence = f"{counted(steps, 'step')} compiled." if steps else ""
     advice = "Build the session or compiled function once, outside the loop, and keep it."
     if notes:
         places = [Where(n.function, n.file, n.line) for n in notes]
