@@ -204,10 +204,17 @@ AFTER_THE_MODEL = """
 
 
 def test_a_large_operator_outside_the_model_is_arithmetic_in_light_steps_too(tmp_path):
-    trace, _ = serve(tmp_path, AFTER_THE_MODEL.format("search"), WAITRESS, "ask", 1, 900)
+    # Many operators make detail costly, and the warm-up uses up what a run's start may cost.
+    costly = """
+    model = torch.nn.Sequential(model, *(torch.nn.Unflatten(0, (256,)) for _ in range(100)))
+    with torch.inference_mode():
+        for _ in range(6000):
+            model(torch.ones(256, 256))
+    """
+    trace, _ = serve(tmp_path, AFTER_THE_MODEL.format("search") + costly, WAITRESS, "ask", 1, 900)
     verdict = trace.explain()
     (product,) = (number for number, name in trace.store.dimensions.names.items() if name.name == "aten::mm")
-    assert trace.store.rows(f"SELECT count(*) FROM spans WHERE name = {product}")[0][0] < 450
+    assert trace.store.rows(f"SELECT count(*) FROM spans WHERE name = {product}")[0][0] in range(1, 450)
     assert "host-work" not in [own["kind"] for own in verdict.findings]
     assert share_of(verdict, "arithmetic") > 0.7
 
