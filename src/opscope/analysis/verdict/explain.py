@@ -19,6 +19,7 @@ from opscope.analysis.verdict.budget.portions import with_portions
 from opscope.analysis.verdict.budget.run import Run
 from opscope.analysis.verdict.budget.waste import WASTE_CHECKS
 from opscope.analysis.verdict.endings import Endings, find_endings
+from opscope.analysis.verdict.endings.servers import is_server
 from opscope.analysis.verdict.explanation import BudgetRow, Explanation, Verdict
 from opscope.analysis.verdict.failed_parts import FailedParts
 from opscope.analysis.verdict.finding import Finding
@@ -147,8 +148,7 @@ def _explain(store: Store) -> Explanation:
     endings = store.derived(_endings)
     ending, warnings = endings.findings, [*endings.warnings, *endings.others]
     rest = _explain_steps(store)
-    # A job that trains may serve its metrics on the side.
-    if store.row_counts["requests"] and not any(run.trains for run in store.derived(_runs)):
+    if store.derived(_failures).attempt("The requests", store.derived, is_server):
         rest = (
             store.derived(_failures).attempt("The requests", explain_server, store, rest, main_budget(store))
             or rest

@@ -11,6 +11,7 @@ from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause
 from opscope.analysis.verdict.budget.requests import busy_library, rows_of
+from opscope.analysis.verdict.endings.servers import unanswered
 from opscope.analysis.verdict.explanation import BudgetRow, Explanation, Latency, Verdict
 from opscope.analysis.verdict.finding import Finding
 from opscope.analysis.verdict.findings.requests import Requests, find
@@ -48,6 +49,7 @@ def explain_server(store: Store, of_steps: Explanation, budget: Budget | None) -
     p50, p99 = (format_time(own / 1000) for own in np.percentile(requests.dur, [50, 99], method="higher"))
     scope = f"{counted(len(requests.dur), 'request')} of {p50} at the median, and {p99} at p99"
     warnings = [*by_request(store).warnings, *(own for own in of_steps.warnings if of_steps.steps)]
+    warnings += filter(None, [store.derived(unanswered)])
     others = [own for own in of_steps.findings if own.gain is None or own.kind == "thread-oversubscription"]
     if len(followed) < thresholds.LEAST_REQUESTS:
         found = [*others, *(own for own in of_steps.findings if own.kind in _OF_THE_MODEL and own.gain)]

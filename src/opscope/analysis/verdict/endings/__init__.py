@@ -5,7 +5,7 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from opscope.analysis.verdict.endings import crash, dumps, hang, out_of_memory
+from opscope.analysis.verdict.endings import crash, dumps, hang, out_of_memory, servers
 from opscope.analysis.verdict.endings.failures import (
     Failure,
     Family,
@@ -46,6 +46,8 @@ def _find(store: Store) -> Endings:
         return Endings([], warnings, status)
     family = Family(fates)
     failures = sorted(find_failures(family), key=lambda own: own.moment)
+    was_stopped = servers.was_stopped(store, status)
+    failures = [own for own in failures if not (was_stopped and servers.went_with_it(own, fates))]
     fatal = [own for own in failures if not family.survived(own) or _starved_a_thread(own)]
     has_finished = (
         not any(own.is_running for own in fates if is_root(own.process))
@@ -75,7 +77,7 @@ def _find(store: Store) -> Endings:
         blamed = crash.first_to_fail(store, fates, fatal)
         findings.insert(0, crash.describe(store, blamed, fatal))
         others = [own for own in others if own != blamed]
-    elif not findings and status and status != -signal.SIGINT:
+    elif not findings and status and status != -signal.SIGINT and not was_stopped:
         findings = [crash.of_command(status)]
     sentences = _in_sentences(others)[:_MOST_SENTENCES]
     if not findings:

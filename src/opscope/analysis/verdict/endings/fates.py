@@ -17,7 +17,7 @@ from opscope.reading.tables.dimensions import Frame, Name, Process
 from opscope.reading.tables.store import Store
 
 _SILENCE_NS = 120 * 10**9  # after which a process on another host is taken for dead
-_LAST_MOMENTS_NS = 2 * 10**9
+LAST_MOMENTS_NS = 2 * 10**9
 
 
 class Sighting(NamedTuple):
@@ -201,7 +201,7 @@ def last_sighting(store: Store, fate: Fate) -> Sighting | None:
     tracks, functions = leading_tracks(store, fate.number, fate.steps), store.dimensions.functions
     seen = [
         own
-        for own in sightings(store, [fate.number], fate.last_seen - _LAST_MOMENTS_NS)
+        for own in sightings(store, [fate.number], fate.last_seen - LAST_MOMENTS_NS)
         if own.track in tracks
     ]
     users = [
