@@ -12,7 +12,7 @@ from recorded import write
 import opscope
 
 
-def serve(folder, source, command, route, clients, requests=24):
+def serve(folder, source, command, route, clients, requests=24, after_each=lambda: None):
     """The trace, and the seconds that each request took by its client's clock."""
     write(folder, source, "service.py")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -22,10 +22,15 @@ def serve(folder, source, command, route, clients, requests=24):
 
     def get(path):
         began, connection = time.perf_counter(), http.client.HTTPConnection("127.0.0.1", port, timeout=60)
-        connection.request("GET", path)
+        connection.request("GET", path, headers={"Accept-Encoding": "gzip"})
         status = connection.getresponse().status
         connection.close()
         return status, time.perf_counter() - began
+
+    def ask(number):
+        answer = get(f"/{route}/alice{number}?key=alice")
+        after_each()
+        return answer
 
     try:
         for _ in range(600):
@@ -35,9 +40,7 @@ def serve(folder, source, command, route, clients, requests=24):
             except OSError:
                 time.sleep(0.1)
         with ThreadPoolExecutor(clients) as pool:
-            statuses, times = zip(
-                *pool.map(get, [f"/{route}/alice{n}?key=alice" for n in range(requests)]), strict=True
-            )
+            statuses, times = zip(*pool.map(ask, range(requests)), strict=True)
         time.sleep(0.3)
     finally:
         server.terminate()

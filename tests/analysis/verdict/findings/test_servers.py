@@ -1,6 +1,8 @@
 """Verdicts on real servers on 127.0.0.1, under default settings."""
 
+import os
 import textwrap
+import time
 
 import pytest
 from served import serve
@@ -280,3 +282,43 @@ def test_collections_are_not_laid_on_the_function_that_they_fall_in(tmp_path):
     (finding,) = gains(judge(tmp_path, source, UVICORN, 1, requests=40))
     assert finding["kind"] == "gc-pause" and finding["gain"] > 0.6
     assert "gc.collect()" in finding["advice"]
+
+
+def test_a_wait_for_a_cpu_does_not_make_the_frameworks_writes_slow(tmp_path):
+    source = """
+        import os, flask, torch
+        torch.set_num_threads(1)
+        app, model = flask.Flask(__name__), torch.nn.Linear(1024, 1024)
+        @app.get("/ask/<user>")
+        def ask(user):
+            os.sched_setaffinity(0, {max(os.sched_getaffinity(os.getppid()))})
+            os.setpriority(os.PRIO_PROCESS, 0, 12)
+            with torch.inference_mode():
+                return str(model(torch.ones(32, 1024)).shape)
+    """
+
+    def take_the_servers_cpu():
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+        end = time.thread_time() + 0.01
+        while time.thread_time() < end:
+            pass
+
+    trace, _ = serve(tmp_path, textwrap.dedent(source), WAITRESS, "ask", 1, 400, take_the_servers_cpu)
+    verdict = trace.explain()
+    assert "had no CPU" in " ".join(verdict.observations)
+    assert not [own for own in gains(verdict) if "of waitress" in own["cause"]]
+
+
+def test_a_frameworks_compression_is_named_though_it_lets_go_of_the_interpreter(tmp_path):
+    source = """
+        import random, fastapi, fastapi.middleware.gzip, torch
+        api, model = fastapi.FastAPI(), torch.nn.Linear(8, 8)
+        body = bytes(random.choices(b"0123", k=200_000))
+        @api.get("/ask/{user}")
+        async def ask(user):
+            with torch.inference_mode():
+                model(torch.ones(8))
+            return fastapi.Response(body)
+        app = fastapi.middleware.gzip.GZipMiddleware(api)
+    """
+    assert gains(judge(tmp_path, source, UVICORN, 1, requests=60))[0]["kind"] == "host-work"

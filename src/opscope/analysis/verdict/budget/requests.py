@@ -5,7 +5,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from opscope.analysis.graph.latency import Share, Spent, frames_that_start_the_server
-from opscope.analysis.graph.requests import Doing
+from opscope.analysis.graph.requests import Doing, read_requests
+from opscope.analysis.run.machine_load import share_in_line
 from opscope.analysis.run.stacks import stack_of
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
@@ -41,12 +42,24 @@ class Row(NamedTuple):
         return self.cause, self.line, self.where[:2]
 
 
+def share_without_a_cpu(store: Store) -> float:
+    return share_in_line(store, int(store.derived(read_requests).began.min()))
+
+
 def busy_library(store: Store, spent: list[Spent], requests: int) -> int | None:
     """The function that has most of the work outside the user's code, if that is more than any server's."""
     seen = [
         _activity(store, own)
         for own in spent
         if _cause(store, own) == Cause.HOST and not _places(store, own, None)
+    ]
+    # A thread that writes to a socket often loses its CPU right there, to the reader that it has woken. So
+    # calls that let go of the interpreter count only for what the wait for a CPU cannot explain.
+    in_line = store.derived(share_without_a_cpu) * sum(own.time for own in spent if own.share == Share.WORK)
+    outside = culprits.total([own for own in seen if own.state == SampleState.NATIVE])
+    kept = max(1 - in_line / max(outside, 1), 0)
+    seen = [
+        own._replace(weight=own.weight * kept) if own.state == SampleState.NATIVE else own for own in seen
     ]
     if culprits.total(seen) < thresholds.FRAMEWORK_NS * requests:
         return None
