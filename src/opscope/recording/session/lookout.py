@@ -1,6 +1,7 @@
 """Lets `opscope run` look into each stall that one of the job's processes reports."""
 
 import contextlib
+import math
 import mmap
 import os
 import signal
@@ -24,7 +25,7 @@ class Lookout:
         self._moved = os.path.join(capture, MOVED_FILE)
         self._announced = memoryview(mmap.mmap(-1, 8)).cast("q")  # shared with the worker
         self._worker = self._before = 0
-        self._rest = self._not_before = 0.0
+        self._rest = self._not_before = self._began = 0.0
 
     @property
     def announced(self) -> int:
@@ -33,7 +34,10 @@ class Lookout:
     def poll(self) -> None:
         if self._worker:
             ended, _, usage = os.wait4(self._worker, os.WNOHANG)
-            if ended:
+            if not ended and not self.announced and self._has_moved_since(self._began):
+                os.kill(self._worker, signal.SIGTERM)  # the stall is over, and reading on would only cost
+                self._began = math.inf
+            elif ended:
                 work = _REST_PER_WORK * (usage.ru_utime + usage.ru_stime)
                 longer = max(work, min(2 * self._rest, _LONGEST_REST_SECONDS))
                 self._rest = 0 if self.announced or self._before else longer
@@ -43,7 +47,7 @@ class Lookout:
                 reported = os.stat(self._marker).st_mtime
                 os.unlink(self._marker)  # where each rank has its own `opscope run`, one of them gets it
                 if self.announced or not self._has_moved_since(reported - _LATELY_SECONDS):
-                    self._before = self.announced
+                    self._before, self._began = self.announced, time.time()
                     self._worker = fork_worker(self._work, {*signal.valid_signals()})
 
     def close(self) -> None:

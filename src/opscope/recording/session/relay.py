@@ -43,16 +43,18 @@ class Relay:
         self._waiting: deque[_Received] = deque()
         self._matched: dict[int, float] = {}
         self._program = 0
+        # Both ends stay open, so that a witness that has gone cannot cause a SIGPIPE.
+        self._questions = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         with open(_file_in_memory(), "wb") as memory, open(witness.__file__, "rb") as source:
             memory.truncate(8 * witness.SLOTS)
             self._shared = witness.shared_slots(memory.fileno())
             # Its command line is like the program's, so that `pkill -f` finds both of them or neither.
             self._witness = subprocess.Popen(
-                [sys.executable, "-IS", "-", *command], stdin=source, stdout=memory, stderr=subprocess.DEVNULL
+                [sys.executable, "-IS", "-", *command], stdin=source, stdout=memory, stderr=self._questions[0]
             )
 
     def serve(self, program: int, when_idle: Callable[[], None]) -> int:
-        """Until the program has ended. Gives its wait status. The witness wakes us once a second."""
+        """Until the program has ended. Gives its wait status. The witness wakes us for `when_idle`."""
         self._program = self._shared[witness.PROGRAM] = program
         while True:
             self._receive(wait=False)
@@ -70,11 +72,15 @@ class Relay:
             elif self._witness_has_caught_up(self._waiting[0]):
                 self._pass_on(self._waiting.popleft())
             else:
+                with contextlib.suppress(BlockingIOError):
+                    os.write(self._questions[1], b"?")
                 time.sleep(0.005)
 
     def close(self) -> None:
         self._witness.kill()
         self._witness.wait()
+        for end in self._questions:
+            os.close(end)
 
     def _receive(self, wait: bool) -> None:
         got = signal.sigwaitinfo(EVERY_SIGNAL) if wait else signal.sigtimedwait(EVERY_SIGNAL, 0)

@@ -6,12 +6,14 @@ program has it already. `relay.py` runs this file's text in a bare interpreter, 
 
 import mmap
 import os
+import select
 import signal
 import time
 
 # The shared memory is an array of doubles: when each signal was last seen, by its number, and then these.
 CAUGHT_UP, PROGRAM, MIRRORING, SLOTS = range(signal.NSIG, signal.NSIG + 4)
-_PERIOD = 0.1
+_PERIOD, _LONGEST_PERIOD, _AGE_PER_PERIOD = 0.1, 1.0, 16  # it looks more rarely as the run goes on
+_QUESTIONS = 2  # a pipe in the place of stderr, by which the relay asks it to catch up
 
 
 def shared_slots(descriptor: int) -> "memoryview[float]":
@@ -33,17 +35,23 @@ def _watch(shared: "memoryview[float]") -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, note)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    relay, disagreements, rounds = os.getppid(), 0, 0
+    relay, disagreements, is_stopped = os.getppid(), 0, False
+    began = woke = time.monotonic()
     while os.getppid() == relay:
-        # This wakes the relay once a second. It cannot wait with a timeout itself: if a stop outlasts the
-        # timeout, `sigtimedwait` returns a made-up signal.
-        if (rounds := rounds + 1) % 10 == 0:
+        now = shared[CAUGHT_UP] = time.monotonic()
+        # This wakes the relay about once a second. It cannot wait with a timeout itself: if a stop outlasts
+        # the timeout, `sigtimedwait` returns a made-up signal.
+        if now - woke >= _LONGEST_PERIOD:
+            woke = now
             os.kill(relay, signal.SIGCHLD)
-        shared[CAUGHT_UP] = time.monotonic()
-        time.sleep(_PERIOD)
+        period = min(max((now - began) / _AGE_PER_PERIOD, _PERIOD), _LONGEST_PERIOD)
+        if select.select([_QUESTIONS], [], [], _PERIOD if is_stopped else period)[0]:
+            if not os.read(_QUESTIONS, 4096):
+                return
+            continue
         # A stopped relay cannot act, so this keeps it and the program both stopped or both running.
-        program = int(shared[PROGRAM])
-        disagree = program and _is_stopped(relay) and not _is_stopped(program)
+        program, is_stopped = int(shared[PROGRAM]), _is_stopped(relay)
+        disagree = program and is_stopped and not _is_stopped(program)
         disagreements = disagreements + 1 if disagree else 0
         if disagreements > 1 and shared[MIRRORING]:
             os.kill(relay, signal.SIGCONT)
