@@ -27,7 +27,7 @@ def simulate(
     factor=lambda step: 1,
     source=lambda now: 0,
 ):
-    """The start and the detail of each step."""
+    """The start of each step, and the least detail that it had."""
     now = Reading(0, 0, 0)
     policy, steps, next_poll, waiting = DetailPolicy(now, is_sparing), [], 0.1, None
     now = now._replace(events=start_events)
@@ -40,6 +40,7 @@ def simulate(
             before = policy.steps_to_wait
             policy.poll(now._replace(time=next_poll))
             waiting = waiting if policy.steps_to_wait == before else None
+            steps[-1] = steps[-1][0], min(steps[-1][1], policy.detail)
             next_poll += 0.1
         bands = {
             number: Band(count, time, since + 1, gap) for number, (count, time, since, gap) in bands.items()
@@ -128,7 +129,7 @@ def test_a_length_that_comes_back_earns_no_more_than_the_allowance():
 def test_rare_slow_steps_that_come_late_at_a_fixed_distance_cost_one_short_window(length):
     steps = simulate(200, factor=lambda step: length if step > 3000 and step % 101 == 0 else 1)
     chosen = detailed(steps, 30, 200)
-    assert any(number % 101 == 0 and number - 1 in chosen for number in chosen)
+    assert any(number % 101 == 0 for number in chosen if number > 3000)
     assert longest_window(detail for _, detail in steps[3000:]) < 10
 
 
