@@ -27,6 +27,7 @@ std::atomic<int64_t> g_first_step{0}, g_last_machine{0}, g_last_memory{0}, g_cos
 // A forked process shares its parent's pages until either writes to them.
 std::atomic<bool> g_is_fork{false};
 std::atomic<int64_t> g_unshared{0}, g_resident{0}, g_most_resident{0}, g_most_resident_at{0};
+std::atomic<int64_t> g_peak_before{INT64_MAX};  // resident, until the first reading of a recording
 
 struct PageWalk {
   int64_t time = 0, cost = 0, faults = 0, resident = 0;
@@ -164,6 +165,7 @@ int64_t cost_of_turn_readings() { return g_cost_of_turn_readings; }
 
 void begin_recording(const ThreadLog& thread) {
   g_starting_track = thread.track;
+  g_peak_before = bytes_after(read_file_start("/proc/self/status", 4096), "VmHWM:");
   g_at_start = read_machine(clock::now());
 }
 
@@ -195,8 +197,9 @@ void measure_memory_now(ThreadLog& thread) {
                 kMemory);
   // The first reading of a recording may be of a peak from before it.
   const bool is_first = g_most_resident_at.exchange(now) < recorder::open_since();
+  const bool is_stale = g_peak_before.exchange(INT64_MAX) >= highest && is_first;
   if (g_most_resident.exchange(highest) < highest || is_first)
-    write_counter(thread, most, now, is_first ? size : highest, kMemory);
+    write_counter(thread, most, now, is_stale ? size : highest, kMemory);
   if (g_is_fork) write_counter(thread, unshared, now, g_unshared, kMemory);
   for (const peak::Range& range : peak::take_ranges()) {
     const std::string device = recorder::name_of(range.device);

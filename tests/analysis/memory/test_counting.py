@@ -29,6 +29,11 @@ def test_the_pages_that_forks_share_count_once(tmp_path):
     assert 400 * MIB < opscope.load(done.capture).stats("memory")["resident_peak_bytes"] < 470 * MIB
 
 
+def test_a_peak_before_the_first_reading_counts(tmp_path):
+    done = record(tmp_path, 'len(bytearray(b"x") * (40 << 20))')
+    assert opscope.load(done.capture).stats("memory")["resident_peak_bytes"] > 50 * MIB
+
+
 def test_a_peak_between_two_readings_counts(tmp_path):
     done = record(tmp_path, 'len(bytearray(b"x") * (150 << 20))')
     assert 150 * MIB < opscope.load(done.capture).stats("memory")["resident_peak_bytes"] < 200 * MIB

@@ -34,6 +34,11 @@ def share_of(verdict, cause):
     return sum(row["share"] for row in verdict.budget if row["cause"] == cause)
 
 
+def share_in(verdict, function, cause=None):
+    rows = [row for row in verdict.budget if row["where"]["function"] == function]
+    return sum(row["share"] for row in rows if cause in (None, row["cause"]))
+
+
 @pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
 def test_a_frameworks_work_is_named_and_not_laid_on_the_line_that_starts_the_server(tmp_path, loop):
     source = f"""
@@ -137,9 +142,10 @@ def test_a_batch_that_waits_for_the_next_request_is_a_window(tmp_path, clients):
             await waiting.put(answer := asyncio.get_running_loop().create_future())
             await answer
     """
-    (finding,) = gains(judge(tmp_path, source, UVICORN, clients, requests=30 * clients))
+    verdict = judge(tmp_path, source, UVICORN, clients, requests=30 * clients)
+    (finding,) = gains(verdict)
     assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
-    assert "window" in finding["cause"] and finding["gain"] > 0.7
+    assert "window" in finding["cause"] and finding["gain"] * verdict.latency["mean_us"] > 0.75 * 40_000
 
 
 @pytest.mark.parametrize("clients", [1, 3])
@@ -163,9 +169,10 @@ def test_a_thread_that_waits_for_the_next_request_has_a_window_too(tmp_path, cli
             waiting.put(answer := concurrent.futures.Future())
             return answer.result()
     """
-    (finding,) = gains(judge(tmp_path, source, FLASK, clients, requests=30 * clients))
+    verdict = judge(tmp_path, source, FLASK, clients, requests=30 * clients)
+    (finding,) = gains(verdict)
     assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
-    assert "window" in finding["cause"] and finding["gain"] > 0.7
+    assert "window" in finding["cause"] and finding["gain"] * verdict.latency["mean_us"] > 0.75 * 40_000
 
 
 def test_a_worker_that_polls_its_queue_and_asks_a_backend_has_no_window(tmp_path):
@@ -218,13 +225,15 @@ def test_a_large_operator_outside_the_model_is_arithmetic_in_light_steps_too(tmp
     (product,) = (number for number, name in trace.store.dimensions.names.items() if name.name == "aten::mm")
     assert trace.store.rows(f"SELECT count(*) FROM spans WHERE name = {product}")[0][0] in range(1, 450)
     assert "host-work" not in [own["kind"] for own in verdict.findings]
-    assert share_of(verdict, "arithmetic") > 0.7
+    assert verdict.budget[0]["where"]["function"] == "search"
+    assert share_in(verdict, "search", "arithmetic") > 0.9 * share_in(verdict, "search")
 
 
 def test_a_loop_over_the_elements_of_a_tensor_is_dispatch(tmp_path):
-    (finding,) = gains(judge(tmp_path, AFTER_THE_MODEL.format("count"), WAITRESS, 1, requests=400))
+    verdict = judge(tmp_path, AFTER_THE_MODEL.format("count"), WAITRESS, 1, requests=400)
+    (finding,) = gains(verdict)
     assert (finding["kind"], finding["where"]["function"]) == ("dispatch-bound", "count")
-    assert finding["gain"] > 0.6
+    assert finding["gain"] > 0.9 * share_in(verdict, "count")
 
 
 def test_a_model_that_is_not_jitted_is_told_so(tmp_path):

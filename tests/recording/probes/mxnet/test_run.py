@@ -163,7 +163,10 @@ def test_eager_products_have_their_own_shapes_whatever_order_the_engine_takes(tm
         2 * 64 * 512 * 4,
         2 * 64 * 512 * 2048,
     ]
-    assert rows[2]["total_us"] > 5 * rows[1]["total_us"]
+    # By the quickest calls: one with the other's shapes would show in them, and a stall does not.
+    quickest = "SELECT min(duration_us) AS us FROM spans WHERE args::VARCHAR LIKE '%[{},512]]%'"
+    wide, narrow = (trace.sql(quickest.format(size))[0]["us"] for size in (2048, 4))
+    assert wide > 5 * narrow
     assert [own["operator"] for own in trace.explain().findings if own["kind"] == "slow-kernel"] == [
         "FullyConnected"
     ]
