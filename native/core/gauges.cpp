@@ -30,7 +30,7 @@ std::atomic<int64_t> g_unshared{0}, g_resident{0}, g_most_resident{0}, g_most_re
 std::atomic<int64_t> g_peak_before{INT64_MAX};  // resident, until the first reading of a recording
 
 struct PageWalk {
-  int64_t time = 0, cost = 0, faults = 0, resident = 0;
+  int64_t time = 0, cost = 0, faults = 0, resident = 0, count = 0;
 } g_last_walk;
 
 [[maybe_unused]] const int g_fork_hook = pthread_atfork(
@@ -108,20 +108,21 @@ int64_t in_line_after_a_nap(TurnReading& turn, int64_t was_off_cpu, int64_t off_
   return 2 * in_line > off_cpu - was_off_cpu ? in_line : 0;
 }
 
-// The kernel walks every page to answer, so this runs on our own thread, for at most 1% of the time and ever
+// The kernel walks every page to answer, so this runs on our own thread, soon for 1% of the time and ever
 // less. A process gains a page through a fault, or when its parent writes to a shared one, which is rare.
 void measure_unshared(int64_t now) {
   constexpr int64_t kLeastChange = 2 << 20;
   PageWalk& last = g_last_walk;
   const int64_t gap = now - last.time, age = last.time - recorder::open_since();
-  if (!g_is_fork || gap < std::max(100 * last.cost, age / 8)) return;
+  // The first few come sooner, or a large worker would end before there are enough to show growth.
+  if (!g_is_fork || gap < std::max(std::min<int64_t>(25 * last.count, 100) * last.cost, age / 8)) return;
   const int64_t faults = page_faults();
   const int64_t change = (faults - last.faults) * getpagesize() + std::abs(g_resident - last.resident);
   if (change < std::max(kLeastChange, g_unshared / 32) && gap < 7 * age) return;
   const int64_t began = cpu_time(CLOCK_THREAD_CPUTIME_ID);  // time spent waiting for a CPU is not a cost
   const std::string sums = read_file_start("/proc/self/smaps_rollup", 2048);
   g_unshared = bytes_after(sums, "Private_Dirty:");
-  last = {now, cpu_time(CLOCK_THREAD_CPUTIME_ID) - began, faults, g_resident};
+  last = {now, cpu_time(CLOCK_THREAD_CPUTIME_ID) - began, faults, g_resident, last.count + 1};
 }
 
 }  // namespace

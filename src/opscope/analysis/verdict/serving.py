@@ -91,7 +91,7 @@ def explain_server(store: Store, of_steps: Explanation, budget: Budget | None) -
 
     found = list(find(store, budget, whole, slowest))
     observations = [load, *of_steps.next_steps]
-    if (in_line := store.derived(share_without_a_cpu)) >= thresholds.LEAST_GAIN:
+    if (in_line := store.derived(share_without_a_cpu) or 0) >= thresholds.LEAST_GAIN:
         observations.append(
             f"The threads that call the model had no CPU for {format_share(in_line)} of the time that they "
             "were ready to run. The budget counts that as the work that it interrupted."

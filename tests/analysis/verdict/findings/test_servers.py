@@ -268,7 +268,7 @@ def test_threads_that_are_too_brief_for_a_sample_are_judged_by_the_others(tmp_pa
         import flask
         app = flask.Flask(__name__)
         def tokenize():
-            return [word.lower() for word in ["Word"] * 40_000]
+            return [word.lower() for word in ["Word"] * 70_000]
         @app.get("/ask/<user>")
         def ask(user):
             return str(len(tokenize()))

@@ -39,11 +39,17 @@ def _causes(store: Store, eager: Intervals, recorded: Intervals) -> dict[int, Ca
     ).values()
     in_operator = (state == SampleState.OPERATOR) & (name > 0)
     is_large = eager.end - eager.start >= thresholds.TINY_NS
-    in_large = in_operator & union(eager.start[is_large], eager.end[is_large]).contains(time)
+    in_long = in_operator & union(eager.start[is_large], eager.end[is_large]).contains(time)
+    # The sampler may take the thread's CPU, which makes the very call that it sees a long one.
+    (mostly_long,) = store.columns(
+        "SELECT name FROM spans GROUP BY 1 "
+        f"HAVING 2 * sum(dur) FILTER (dur >= {thresholds.TINY_NS}) > sum(dur)"
+    ).values()
+    in_large = in_long & np.isin(name, mostly_long)
     by_tiny = union(eager.start[~is_large] - thresholds.GLUE_NS, eager.end[~is_large]).contains(time)
     is_known = recorded.contains(time)
     known, large, tiny = (
-        np.bincount(frame, is_known & own) for own in (is_known, in_large, by_tiny & ~in_large)
+        np.bincount(frame, is_known & own) for own in (is_known, in_large, (by_tiny | in_long) & ~in_large)
     )
     return {
         own: Cause.ARITHMETIC if large[own] >= tiny[own] else Cause.DISPATCH

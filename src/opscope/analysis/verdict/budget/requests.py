@@ -42,7 +42,7 @@ class Row(NamedTuple):
         return self.cause, self.line, self.where[:2]
 
 
-def share_without_a_cpu(store: Store) -> float:
+def share_without_a_cpu(store: Store) -> float | None:
     return share_in_line(store, int(store.derived(read_requests).began.min()))
 
 
@@ -55,7 +55,8 @@ def busy_library(store: Store, spent: list[Spent], requests: int) -> int | None:
     ]
     # A thread that writes to a socket often loses its CPU right there, to the reader that it has woken. So
     # calls that let go of the interpreter count only for what the wait for a CPU cannot explain.
-    in_line = store.derived(share_without_a_cpu) * sum(own.time for own in spent if own.share == Share.WORK)
+    share = store.derived(share_without_a_cpu)
+    in_line = (1 if share is None else share) * sum(own.time for own in spent if own.share == Share.WORK)
     outside = culprits.total([own for own in seen if own.state == SampleState.NATIVE])
     kept = max(1 - in_line / max(outside, 1), 0)
     seen = [

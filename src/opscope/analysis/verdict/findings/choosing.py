@@ -32,6 +32,7 @@ _OF_THE_USER = (Cause.INPUT, Cause.HOST, Cause.BLOCKED, Cause.GC, Cause.DISPATCH
 def worth_a_fix(budget: Budget, parts: list[Part], is_alone: bool) -> list[tuple[Part, float]]:
     """Each with its gain. `is_alone` says that no other check has found anything."""
     parts = [part for part in parts if not _is_a_stragglers_line(budget, part, parts)]
+    parts = [part for part in parts if not _is_in_a_loop_of_tiny_operators(part, parts)]
     large = list(_large(budget, parts))
     taken = {entry for part, _ in large for entry in part.entries}
     small = [
@@ -68,6 +69,15 @@ def _is_a_stragglers_line(budget: Budget, part: Part, parts: list[Part]) -> bool
         gains.gain_of(budget, other.entries) > gains.gain_of(budget, part.entries)
         for other in parts
         if other.cause == Cause.RANK and other.where[:3] == part.where[:3]
+    )
+
+
+def _is_in_a_loop_of_tiny_operators(part: Part, parts: list[Part]) -> bool:
+    """Some of such a loop's calls stall, and pass for host work. Its line has one fix."""
+    return (part.cause == Cause.HOST and bool(part.where.line)) and any(
+        other.entries[0].in_loop and time_of(other.entries) > 2 * time_of(part.entries)
+        for other in parts
+        if other.cause == Cause.DISPATCH and other.where[:3] == part.where[:3]
     )
 
 
