@@ -108,8 +108,8 @@ int64_t in_line_after_a_nap(TurnReading& turn, int64_t was_off_cpu, int64_t off_
   return 2 * in_line > off_cpu - was_off_cpu ? in_line : 0;
 }
 
-// The kernel walks every page to answer, so this runs on our own thread, soon for 1% of the time and ever
-// less. A process gains a page through a fault, or when its parent writes to a shared one, which is rare.
+// The kernel walks every page to answer, so this runs on our own thread, for 1% of the time or less.
+// A process gains a page through a fault, or when its parent writes to a shared one, which is rare.
 void measure_unshared(int64_t now) {
   constexpr int64_t kLeastChange = 2 << 20;
   PageWalk& last = g_last_walk;

@@ -46,8 +46,7 @@ def _watch(shared: "memoryview[float]") -> None:
             os.kill(relay, signal.SIGCHLD)
         period = min(max((now - began) / _AGE_PER_PERIOD, _PERIOD), _LONGEST_PERIOD)
         if select.select([_QUESTIONS], [], [], _PERIOD if is_stopped else period)[0]:
-            if not os.read(_QUESTIONS, 4096):
-                return
+            os.read(_QUESTIONS, 4096)
             continue
         # A stopped relay cannot act, so this keeps it and the program both stopped or both running.
         program, is_stopped = int(shared[PROGRAM]), _is_stopped(relay)

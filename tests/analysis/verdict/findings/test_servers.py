@@ -121,6 +121,12 @@ def test_a_line_at_a_lock_names_the_work_that_holds_it(tmp_path):
     assert "lock" in finding["cause"] and "call it outside" in finding["advice"]
 
 
+def assert_a_window_of_40_ms(verdict):
+    (finding,) = gains(verdict)
+    assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
+    assert "window" in finding["cause"] and finding["gain"] * verdict.latency["mean_us"] > 0.75 * 40_000
+
+
 @pytest.mark.parametrize("clients", [1, 3])
 def test_a_batch_that_waits_for_the_next_request_is_a_window(tmp_path, clients):
     source = """
@@ -142,10 +148,7 @@ def test_a_batch_that_waits_for_the_next_request_is_a_window(tmp_path, clients):
             await waiting.put(answer := asyncio.get_running_loop().create_future())
             await answer
     """
-    verdict = judge(tmp_path, source, UVICORN, clients, requests=30 * clients)
-    (finding,) = gains(verdict)
-    assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
-    assert "window" in finding["cause"] and finding["gain"] * verdict.latency["mean_us"] > 0.75 * 40_000
+    assert_a_window_of_40_ms(judge(tmp_path, source, UVICORN, clients, requests=30 * clients))
 
 
 @pytest.mark.parametrize("clients", [1, 3])
@@ -169,10 +172,7 @@ def test_a_thread_that_waits_for_the_next_request_has_a_window_too(tmp_path, cli
             waiting.put(answer := concurrent.futures.Future())
             return answer.result()
     """
-    verdict = judge(tmp_path, source, FLASK, clients, requests=30 * clients)
-    (finding,) = gains(verdict)
-    assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
-    assert "window" in finding["cause"] and finding["gain"] * verdict.latency["mean_us"] > 0.75 * 40_000
+    assert_a_window_of_40_ms(judge(tmp_path, source, FLASK, clients, requests=30 * clients))
 
 
 def test_a_worker_that_polls_its_queue_and_asks_a_backend_has_no_window(tmp_path):

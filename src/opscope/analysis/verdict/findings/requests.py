@@ -130,11 +130,11 @@ def _words(store: Store, budget: Budget | None, row: Row) -> _Said:
 
 def _is_outside_jit(store: Store, row: Row) -> bool:
     """A library that only takes its model apart for a jitted call is in JAX's code too, with no operators."""
+    if row.cause != Cause.HOST or not row.where.function:
+        return False
     in_jax = [own for own in row.seen if is_eager_jax(store, own.frames)]
     return (
-        row.cause == Cause.HOST
-        and bool(row.where.function)
-        and 2 * culprits.total(in_jax) > culprits.total(row.seen)
+        2 * culprits.total(in_jax) > culprits.total(row.seen)
         and store.derived(read_request_operators).per_request >= thresholds.LOOP_CALLS
     )
 
