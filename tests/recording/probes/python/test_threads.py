@@ -3,6 +3,7 @@
 from recorded import record
 
 import opscope
+from opscope.formats.kinds import Phase
 
 PRELUDE = """
 import queue, threading, time, opscope
@@ -32,4 +33,6 @@ run(opscope.span("mine")(int), "worker")
     labels = [track.label for track in store.dimensions.tracks]
     assert "sleeper" in labels and "worker" in labels
     brief = {number for number, track in store.dimensions.tracks.items() if track.label == "brief"}
-    assert brief <= {track for (track,) in store.rows("SELECT track FROM samples")}
+    # Any thread may be sampled, or be the one that collects garbage.
+    seen = f"SELECT track FROM samples UNION SELECT track FROM phases WHERE phase = {Phase.GC:d}"
+    assert brief <= {track for (track,) in store.rows(seen)}
