@@ -73,6 +73,7 @@ enum class Phase : uint8_t {
 };
 enum class SampleState { kPython, kOperator, kNative, kWaiting };
 enum class Sleep { kUnknown, kLock, kOther, kClient, kInterpreter };
+enum class Cpu { kUnknown, kHad, kInLine };
 enum class Wait {
   kPut = 1,
   kGet,

@@ -5,6 +5,7 @@
 
 #include "core/ticker.h"
 #include "python/interpreter.h"
+#include "python/scheduling.h"
 #include "python/sleeps.h"
 #include "python/stacks.h"
 
@@ -12,20 +13,13 @@ namespace opscope::python {
 namespace {
 
 constexpr int64_t kShortestPeriod = 5'000'000;
-constexpr int64_t kMostMerged = 10;  // samples of an idle thread
-constexpr int kAttempts = 50;        // nested generators stand still for few readings
+constexpr int64_t kMostMerged = 10;        // samples of an idle thread
+constexpr int kAttempts = 50;              // nested generators stand still for few readings
+constexpr int64_t kLongestTick = 200'000;  // that a thread may lose to the sampler itself
 constexpr size_t kMostThreads = 4096;
 
 std::atomic<int64_t> g_period{kShortestPeriod};  // on average
 std::atomic<int64_t> g_tick_cost{0};             // in CPU time, as a moving average
-
-int64_t cpu_time_of(int thread_id) {
-  timespec time;
-  // The kernel's own numbering of a thread's clock, which unlike a pthread handle is safe once it has gone.
-  if (clock_gettime(static_cast<clockid_t>(~static_cast<unsigned>(thread_id) << 3 | 6), &time) != 0)
-    return -1;
-  return time.tv_sec * int64_t{1'000'000'000} + time.tv_nsec;
-}
 
 class Sampler {
  public:
@@ -33,7 +27,7 @@ class Sampler {
     if (!running_) {  // once it runs, `memory_` is its thread's
       memory_.refresh();
       if (memory_.get(&kAttempts) != kAttempts) return false;  // a sandbox forbids the kernel's copy
-      previous_tick_ = clock::now();
+      previous_tick_ = clock::now(), spent_ = 0, has_ticked_ = false;
     }
     return running_ = ticker_.start(kShortestPeriod);
   }
@@ -56,16 +50,22 @@ class Sampler {
     }
   };
 
-  struct Thread {
-    Id track = 0, frame = 0;
+  struct Doing {
     SampleState state = SampleState::kWaiting;
     Sleep sleep = Sleep::kUnknown;
+    Cpu cpu = Cpu::kUnknown;
+  };
+
+  struct Thread {
+    Id track = 0, frame = 0;
+    Doing doing;
     bool slept_through = false;  // asleep from `start` to `end`; other samples show only the moment `end`
     Inside inside;
     int64_t cpu_time = -1, start = 0, end = 0;
   };
 
   int64_t tick() {
+    if (!std::exchange(has_ticked_, true)) ask_for_a_short_time_slice();
     const int64_t now = clock::now();
     insides_.clear();
     recorder::for_each_thread([&](ThreadLog& log) {
@@ -104,28 +104,26 @@ class Sampler {
     if (thread.end == now) return;
 
     Id frame = thread.frame;
-    SampleState doing = thread.state;
-    Sleep sleep = thread.sleep;
+    Doing doing = thread.doing;
     // A thread that has not run is where it was.
     const int64_t ran = cpu_time - std::exchange(thread.cpu_time, cpu_time);
-    if (ran || doing != SampleState::kWaiting) {
+    if (ran || doing.state != SampleState::kWaiting) {
       if (!(frame = read_patiently(state))) return;
       // Not before it has a stack, by when its name is known.
       if (!thread.track) thread.track = recorder::define_thread(thread_id);
-      sleep = Sleep::kUnknown;
-      doing = in_python ? SampleState::kPython
-                        : state_outside_python(thread_id, 2 * ran > now - previous_tick_, sleep);
+      doing = find_doing(thread_id, in_python, cpu_time, ran, now);
     }
-    const bool slept_through = !ran && doing == SampleState::kWaiting && thread.state == doing;
+    const bool slept_through =
+        !ran && doing.state == SampleState::kWaiting && thread.doing.state == doing.state;
     const bool merges =
         slept_through && thread.end > thread.start && now - thread.start <= kMostMerged * g_period;
     if (!merges) {
       write_pending(thread);
-      thread.start = previous_tick_, thread.frame = frame, thread.state = doing;
+      thread.start = previous_tick_, thread.frame = frame, thread.doing = doing;
       thread.inside = inside_of(thread_id);
       // The Python code that was seen may be what follows a brief operator, and no hook inside it.
       if (in_python && thread.inside.has_left_operator()) thread.inside.outermost_operator = 0;
-      thread.sleep = sleep, thread.slept_through = slept_through;
+      thread.slept_through = slept_through;
     }
     thread.end = now;
     if (!slept_through) write_pending(thread);
@@ -149,21 +147,35 @@ class Sampler {
     return {};
   }
 
-  // An operator may sleep too, as when it waits for a collective. The kernel is not asked about a busy one.
-  SampleState state_outside_python(int thread_id, bool was_busy, Sleep& sleep) {
+  // `ran` is its CPU time since the last tick. The kernel's files are slow, and are read only where that
+  // leaves a doubt. An operator may sleep too, as when it waits for a collective.
+  Doing find_doing(int thread_id, bool in_python, int64_t cpu_time, int64_t ran, int64_t now) {
+    const int64_t elapsed = now - previous_tick_;
     const bool is_in_operator = inside_of(thread_id).is_in_operator;
-    const std::optional<Sleep> asleep =
-        is_in_operator && was_busy ? std::nullopt : sleeps_.of(thread_id, memory_);
-    sleep = asleep.value_or(Sleep::kUnknown);
-    return is_in_operator ? SampleState::kOperator : asleep ? SampleState::kWaiting : SampleState::kNative;
+    const bool had_cpu = ran > elapsed - kLongestTick || cpu_time_of(thread_id) > cpu_time;
+    const bool is_awake = had_cpu && (in_python || (is_in_operator && 2 * ran > elapsed));
+    const Sleeps::Standing standing = is_awake ? Sleeps::Standing{true, {}} : sleeps_.of(thread_id, memory_);
+    Doing doing;
+    doing.state = in_python        ? SampleState::kPython
+                  : is_in_operator ? SampleState::kOperator
+                  : standing.sleep ? SampleState::kWaiting
+                                   : SampleState::kNative;
+    if (!in_python) doing.sleep = standing.sleep.value_or(Sleep::kUnknown);
+    if (!standing.is_ready) return doing;
+    std::optional<bool> was_running = had_cpu || !ran ? had_cpu : was_displaced(thread_id, spent_);
+    if (was_running == false && cpu_time_of(thread_id) > cpu_time)
+      was_running = true;  // on another CPU by now
+    if (was_running) doing.cpu = *was_running ? Cpu::kHad : Cpu::kInLine;
+    return doing;
   }
 
   static void write_pending(Thread& thread) {
     if (thread.end <= thread.start) return;
-    this_thread().emit(kSamples, kStacks, thread.track, thread.start, thread.end - thread.start, thread.frame,
-                       static_cast<int64_t>(thread.state),
-                       thread.slept_through << 3 | static_cast<int64_t>(thread.sleep), thread.inside.layer,
-                       thread.inside.outermost_operator);
+    this_thread().emit(
+        kSamples, kStacks, thread.track, thread.start, thread.end - thread.start, thread.frame,
+        int64_t(thread.doing.state),
+        int64_t(thread.doing.cpu) << 4 | thread.slept_through << 3 | int64_t(thread.doing.sleep),
+        thread.inside.layer, thread.inside.outermost_operator);
     thread.start = thread.end;
   }
 
@@ -175,7 +187,7 @@ class Sampler {
   std::vector<std::pair<int, Inside>> insides_;  // by thread
   std::minstd_rand random_{static_cast<unsigned>(getpid())};
   int64_t previous_tick_ = 0, spent_ = 0;
-  bool running_ = false;
+  bool running_ = false, has_ticked_ = false;
 };
 
 Sampler* g_sampler = nullptr;

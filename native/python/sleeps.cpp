@@ -107,22 +107,25 @@ Sleeps::Sleeps() {
 #endif
 }
 
-std::optional<Sleep> Sleeps::of(int thread_id, CheckedMemory& memory) {
+Sleeps::Standing Sleeps::of(int thread_id, CheckedMemory& memory) {
   const std::string text = read_of_thread(thread_id, "/syscall", 64);
   if (text.empty()) {
     const std::string stat = read_of_thread(thread_id, "/stat", 64);
     const size_t name_end = stat.rfind(')');
-    if (name_end == stat.npos || stat.substr(name_end, 3) == ") R") return std::nullopt;
-    return Sleep::kUnknown;
+    if (name_end == stat.npos) return {};
+    if (stat.substr(name_end, 3) == ") R") return {true, std::nullopt};
+    return {false, Sleep::kUnknown};
   }
-  if (text[0] == 'r' || text[0] == '-') return std::nullopt;  // "running", or stopped in a page fault
+  if (text[0] == 'r' || text[0] == '-')
+    return {text[0] == 'r', std::nullopt};  // "running", or in a page fault
   long call = -1;
   uintptr_t first = 0, second = 0;
   std::sscanf(text.c_str(), "%ld %" SCNxPTR " %" SCNxPTR, &call, &first, &second);
-  if (call == SYS_futex) return first - runtime_ < runtime_size_ ? Sleep::kInterpreter : Sleep::kLock;
+  if (call == SYS_futex)
+    return {false, first - runtime_ < runtime_size_ ? Sleep::kInterpreter : Sleep::kLock};
   const std::vector<int> files = awaited_files(call, first, second, memory);
   const bool is_idle = std::any_of(files.begin(), files.end(), [&](int file) { return serves(file); });
-  return is_idle ? Sleep::kClient : Sleep::kOther;
+  return {false, is_idle ? Sleep::kClient : Sleep::kOther};
 }
 
 bool Sleeps::serves(int file) {

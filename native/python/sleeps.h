@@ -13,8 +13,11 @@ namespace opscope::python {
 class Sleeps {
  public:
   Sleeps();
-  // Nothing if it runs, or is ready to.
-  std::optional<Sleep> of(int thread_id, CheckedMemory& memory);
+  struct Standing {
+    bool is_ready = false;       // to run, if it does not
+    std::optional<Sleep> sleep;  // nothing if it is ready, or in a page fault
+  };
+  Standing of(int thread_id, CheckedMemory& memory);
 
  private:
   bool serves(int file);

@@ -58,6 +58,14 @@ class Sleep(IntEnum):
     INTERPRETER = 4  # the GIL
 
 
+class Cpu(IntEnum):
+    """Whether a sampled thread had one."""
+
+    UNKNOWN = 0  # or it was asleep
+    HAD = 1
+    IN_LINE = 2  # it was ready to run, and had none
+
+
 class Wait(IntEnum):
     """What a lane, which is a thread or an asyncio task, did on a channel."""
 

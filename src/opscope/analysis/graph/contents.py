@@ -12,7 +12,7 @@ from opscope.analysis.graph.points import Points, read_points
 from opscope.analysis.graph.replay import Shares
 from opscope.analysis.run.intervals import Times, union
 from opscope.analysis.run.selection import process_of_tracks
-from opscope.formats.kinds import SampleState, Sleep, Wait
+from opscope.formats.kinds import Cpu, SampleState, Sleep, Wait
 from opscope.reading.tables.store import Store
 
 
@@ -33,6 +33,7 @@ class Contents:
             ops.frame[asleep],
             np.full(len(asleep), SampleState.WAITING),
             np.where(ops.kind[asleep] == Wait.REQUEST, Sleep.CLIENT, Sleep.OTHER),
+            np.full(len(asleep), Cpu.UNKNOWN),
         )
         self.points = Points(*map(np.append, sampled.taking(is_inside), suspended))
         self._row = np.append(row[is_inside], asleep)

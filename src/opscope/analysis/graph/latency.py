@@ -14,7 +14,7 @@ from opscope.analysis.run.groups import rows_by
 from opscope.analysis.run.intervals import Times, union
 from opscope.analysis.run.selection import one_of
 from opscope.analysis.run.steps import find_steps
-from opscope.formats.kinds import Phase, SampleState, Sleep
+from opscope.formats.kinds import Cpu, Phase, SampleState, Sleep
 from opscope.formats.nesting import find_innermost, of_rows
 from opscope.reading.tables.dimensions import Frame
 from opscope.reading.tables.roles import FileRole
@@ -38,6 +38,7 @@ class Spent(NamedTuple):
     is_on_own_thread: bool  # the thread that was in the way is the one that takes requests in
     is_suspended: bool = False  # the stack is that of a task that waits for a timer or a socket
     phase: Phase = Phase.NONE  # one of `_PAUSES`
+    cpu: Cpu = Cpu.UNKNOWN
     moments: Times = np.zeros(0, np.int64)  # at which it was seen
 
 
@@ -58,7 +59,7 @@ def spent_on(store: Store, pieces: Pieces) -> list[Spent]:
             found.append(Spent(share, doing, time, frame, state, track in serving, bool(frame)))
             continue
         seen, weight = points.taking(here), (points.weight * held[doing])[here]
-        for alike in rows_by(numbered(seen.frame, seen.state, seen.sleep, phase[here])).values():
+        for alike in rows_by(numbered(seen.frame, seen.state, seen.sleep, seen.cpu, phase[here])).values():
             first = alike[0]
             state, sleep = _doing(store, seen.taking(alike)), Sleep(seen.sleep[first])
             found.append(
@@ -70,6 +71,7 @@ def spent_on(store: Store, pieces: Pieces) -> list[Spent]:
                     state,
                     track in serving,
                     phase=Phase(phase[here[first]]),
+                    cpu=Cpu(seen.cpu[first]),
                     moments=seen.time[alike],
                 )
             )

@@ -19,6 +19,7 @@ class Points(NamedTuple):
     frame: Times
     state: Times
     sleep: Times
+    cpu: Times
 
     def taking(self, rows: np.ndarray) -> "Points":
         return Points(*(column[rows] for column in self))
@@ -27,7 +28,7 @@ class Points(NamedTuple):
 def read_points(store: Store, tracks: list[int], shift: Times, moments: Intervals) -> Points:
     """A sample shows its thread at its end. A sleeping thread's are merged, and are taken apart again."""
     *columns, slept_through = store.columns(
-        "SELECT track, start + dur - 1, dur, frame, state, sleep, slept_through FROM samples "
+        "SELECT track, start + dur - 1, dur, frame, state, sleep, cpu, slept_through FROM samples "
         f"WHERE {one_of('track', tracks)}"
     ).values()
     found = Points(*(column.astype(np.int64) for column in columns))

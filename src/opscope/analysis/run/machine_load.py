@@ -55,16 +55,6 @@ def without_interruptions(store: Store, steps: Steps) -> Machine:
     )
 
 
-def share_in_line(store: Store, since: int) -> float | None:
-    """Of the time that the threads which take steps were ready to run, the part without a CPU, if known."""
-    totals = []
-    for gauge in (Gauge.WAITING_FOR_CPU, Gauge.ON_CPU):
-        track, moment, value = read_gauge(store, gauge)
-        track, value = track[moment >= since], value[moment >= since]
-        totals.append(sum(int(np.ptp(value[rows])) for rows in rows_by(track).values()))
-    return totals[0] / sum(totals) if totals[1] else None
-
-
 def _measured_so_far(store: Store) -> dict[int, Machine]:
     return {}
 

@@ -10,7 +10,7 @@ from opscope.analysis.run.intervals import union
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.entry import Cause
-from opscope.analysis.verdict.budget.requests import busy_library, rows_of, share_without_a_cpu
+from opscope.analysis.verdict.budget.requests import busy_library, rows_of
 from opscope.analysis.verdict.endings.servers import unanswered
 from opscope.analysis.verdict.explanation import BudgetRow, Explanation, Latency, Verdict
 from opscope.analysis.verdict.finding import Finding
@@ -91,11 +91,6 @@ def explain_server(store: Store, of_steps: Explanation, budget: Budget | None) -
 
     found = list(find(store, budget, whole, slowest))
     observations = [load, *of_steps.next_steps]
-    if (in_line := store.derived(share_without_a_cpu) or 0) >= thresholds.LEAST_GAIN:
-        observations.append(
-            f"The threads that call the model had no CPU for {format_share(in_line)} of the time that they "
-            "were ready to run. The budget counts that as the work that it interrupted."
-        )
     told = {(own.kind, own.where.function) for own in found}
     for own in of_steps.findings:
         if own.kind in _OF_THE_MODEL and own.gain and (own.kind, own.where.function) not in told:

@@ -105,6 +105,7 @@ def _as_batch(table: Table, events: Events, numbering: Numbering) -> Batch:
         columns |= {
             "sleep": (field[3] & 7).clip(max=max(Sleep)),
             "slept_through": field[3] >> 3 & 1,
+            "cpu": field[3] >> 4 & 3,
             "layer": translate(Defined.LAYER, field[4]),
             "name": translate(Defined.NAME, field[5]),
         }

@@ -40,7 +40,7 @@ TABLES: dict[str, dict[str, Column]] = {
     # Traced Python calls. `recursive` has bit 0 set when the function was already running on the thread.
     "calls": {**_INTERVAL, "function": _FUNCTION, "caller": _FUNCTION, "recursive": _SMALL},
     # Sampled Python stacks: each stands for `dur` of its thread's time. `state` is a SampleState,
-    # and `sleep` a Sleep. `layer` and `name`, the outermost operator, are what the thread was inside.
+    # `sleep` a Sleep and `cpu` a Cpu. `layer` and `name`, the outermost operator, are what it was inside.
     # A sample shows its thread at its end, and for all of `dur` if it has `slept_through`.
     "samples": {
         "track": _TRACK,
@@ -50,6 +50,7 @@ TABLES: dict[str, dict[str, Column]] = {
         "state": _SMALL,
         "sleep": _SMALL,
         "slept_through": _SMALL,
+        "cpu": _SMALL,
         "layer": _LAYER,
         "name": _NAME,
     },

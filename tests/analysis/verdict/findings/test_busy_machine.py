@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from handmade import Recording, at, store_of
 from handmade_loops import kinds, shares
+from recorded import record, write
 from support import python
 
 import opscope
@@ -128,6 +129,39 @@ def test_threads_that_stand_in_line_behind_each_other_are_no_busy_machine(tmp_pa
     python("-c", textwrap.dedent(program), cwd=tmp_path)
     warnings = " ".join(opscope.load(tmp_path / "out").explain().warnings)
     assert "3 of its threads take steps on 1 CPU." in warnings
+
+
+def test_a_write_that_hands_the_cpu_to_its_reader_gets_none_of_the_work_before_it(tmp_path):
+    pytest.importorskip("torch")
+    write(
+        tmp_path,
+        """
+        import os
+        while os.read(0, 1):
+            sum(number for number in range(250_000))
+        """,
+        "reader.py",
+    )
+    program = """
+        import os, subprocess, sys, torch
+        torch.set_num_threads(1)
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+        reader = subprocess.Popen([sys.executable, "reader.py"], stdin=subprocess.PIPE)
+        os.nice(5)
+        model = torch.nn.Linear(512, 512)
+        optimizer = torch.optim.SGD(model.parameters(), 0.001)
+        def tally():
+            return sum(number * number for number in range(150_000))
+        def notify():
+            os.write(reader.stdin.fileno(), b"x")
+        for _ in range(100):
+            model(torch.ones(64, 512)).mean().backward()
+            optimizer.step()
+            tally()
+            notify()
+    """
+    findings = opscope.load(record(tmp_path, program).capture).explain().findings
+    assert [(own["kind"], own["where"]["function"]) for own in findings] == [("host-work", "tally")]
 
 
 def test_host_work_is_found_where_only_the_sum_of_the_waits_for_a_cpu_is_known():

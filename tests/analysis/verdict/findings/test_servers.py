@@ -30,8 +30,13 @@ def gains(verdict):
     return [own for own in verdict.findings if own["gain"]]
 
 
+def without_a_cpu(verdict):
+    return sum(row["share"] for row in verdict.budget if row["cause"] == "waiting for a CPU")
+
+
 def share_of(verdict, cause):
-    return sum(row["share"] for row in verdict.budget if row["cause"] == cause)
+    """Of the time that is left without the wait for a CPU, which other tests cause."""
+    return sum(row["share"] for row in verdict.budget if row["cause"] == cause) / (1 - without_a_cpu(verdict))
 
 
 def share_in(verdict, function, cause=None):
@@ -125,6 +130,7 @@ def assert_a_window_of_40_ms(verdict):
     (finding,) = gains(verdict)
     assert (finding["kind"], finding["where"]["function"]) == ("queueing", "collect")
     assert "window" in finding["cause"] and finding["gain"] * verdict.latency["mean_us"] > 0.75 * 40_000
+    assert finding["gain"] > 0.7 * (1 - without_a_cpu(verdict))
 
 
 @pytest.mark.parametrize("clients", [1, 3])
@@ -225,8 +231,9 @@ def test_a_large_operator_outside_the_model_is_arithmetic_in_light_steps_too(tmp
     (product,) = (number for number, name in trace.store.dimensions.names.items() if name.name == "aten::mm")
     assert trace.store.rows(f"SELECT count(*) FROM spans WHERE name = {product}")[0][0] in range(1, 450)
     assert "host-work" not in [own["kind"] for own in verdict.findings]
-    assert verdict.budget[0]["where"]["function"] == "search"
+    assert share_in(verdict, "search") > 0.5 * (1 - without_a_cpu(verdict))
     assert share_in(verdict, "search", "arithmetic") > 0.9 * share_in(verdict, "search")
+    assert share_of(verdict, "arithmetic") > 0.7
 
 
 def test_a_loop_over_the_elements_of_a_tensor_is_dispatch(tmp_path):
@@ -234,6 +241,7 @@ def test_a_loop_over_the_elements_of_a_tensor_is_dispatch(tmp_path):
     (finding,) = gains(verdict)
     assert (finding["kind"], finding["where"]["function"]) == ("dispatch-bound", "count")
     assert finding["gain"] > 0.9 * share_in(verdict, "count")
+    assert finding["gain"] > 0.6 * (1 - without_a_cpu(verdict))
 
 
 def test_a_model_that_is_not_jitted_is_told_so(tmp_path):
@@ -268,7 +276,7 @@ def test_threads_that_are_too_brief_for_a_sample_are_judged_by_the_others(tmp_pa
         import flask
         app = flask.Flask(__name__)
         def tokenize():
-            return [word.lower() for word in ["Word"] * 70_000]
+            return [word.lower() for word in ["Word"] * 40_000]
         @app.get("/ask/<user>")
         def ask(user):
             return str(len(tokenize()))
@@ -314,19 +322,18 @@ def test_a_wait_for_a_cpu_does_not_make_the_frameworks_writes_slow(tmp_path):
 
     trace, _ = serve(tmp_path, textwrap.dedent(source), WAITRESS, "ask", 1, 400, take_the_servers_cpu)
     verdict = trace.explain()
-    assert "had no CPU" in " ".join(verdict.observations)
-    assert not [own for own in gains(verdict) if "of waitress" in own["cause"]]
+    assert without_a_cpu(verdict) > 0.2
+    assert not gains(verdict)
+    assert "the machine is busy" in " ".join(verdict.warnings)
 
 
 def test_a_frameworks_compression_is_named_though_it_lets_go_of_the_interpreter(tmp_path):
     source = """
-        import random, fastapi, fastapi.middleware.gzip, torch
-        api, model = fastapi.FastAPI(), torch.nn.Linear(8, 8)
+        import random, fastapi, fastapi.middleware.gzip
+        api = fastapi.FastAPI()
         body = bytes(random.choices(b"0123", k=200_000))
         @api.get("/ask/{user}")
         async def ask(user):
-            with torch.inference_mode():
-                model(torch.ones(8))
             return fastapi.Response(body)
         app = fastapi.middleware.gzip.GZipMiddleware(api)
     """

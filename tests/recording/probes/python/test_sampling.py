@@ -1,9 +1,12 @@
+import os
 import re
+from collections import Counter
 
 import pytest
 from recorded import record, rows
 
 import opscope
+from opscope.formats.kinds import Cpu
 
 PROGRAM = """\
 import hashlib, multiprocessing, threading, time
@@ -72,6 +75,34 @@ def test_lines_are_the_real_ones(capture):
 
 def test_python_that_never_holds_the_lock_for_long_is_still_seen(capture):
     assert rows(capture, "function")["burst"]["total_us"] > 150_000
+
+
+@pytest.mark.skipif(
+    not os.path.exists("/proc/self/sched"), reason="the kernel does not say when a thread ran"
+)
+def test_samples_say_whether_their_thread_had_a_cpu_though_the_sampler_shares_it(tmp_path):
+    source = """
+        import os, subprocess, sys, time
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), [max(os.sched_getaffinity(0))])
+        spin = "from select import select\\nwhile not select([0], [], [], 0)[0]: sum(range(1000))"
+        rival = subprocess.Popen([sys.executable, "-c", spin], stdin=subprocess.PIPE)
+        def work():
+            ran, began = time.thread_time(), time.perf_counter()
+            while time.perf_counter() - began < 3:
+                sum(range(1000))
+            print((time.thread_time() - ran) / (time.perf_counter() - began))
+        work()
+        rival.communicate()
+    """
+    done = record(tmp_path, source)
+    store = opscope.load(done.capture).store
+    times = Counter()
+    for frame, cpu, dur in store.rows("SELECT frame, cpu, dur FROM samples"):
+        if frame and store.dimensions.functions[store.dimensions.frames[frame].function].name == "work":
+            times[Cpu(cpu)] += dur
+    assert times[Cpu.HAD] / times.total() == pytest.approx(float(done.stdout), abs=0.15)
+    assert times[Cpu.IN_LINE] / times.total() == pytest.approx(1 - float(done.stdout), abs=0.15)
 
 
 def test_stacks_that_change_fast_and_code_that_dies_do_no_harm(tmp_path):

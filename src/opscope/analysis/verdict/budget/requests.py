@@ -5,8 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from opscope.analysis.graph.latency import Share, Spent, frames_that_start_the_server
-from opscope.analysis.graph.requests import Doing, read_requests
-from opscope.analysis.run.machine_load import share_in_line
+from opscope.analysis.graph.requests import Doing
 from opscope.analysis.run.stacks import stack_of
 from opscope.analysis.run.where import Where
 from opscope.analysis.verdict import thresholds
@@ -14,7 +13,7 @@ from opscope.analysis.verdict.budget import culprits
 from opscope.analysis.verdict.budget.culprits import Activity
 from opscope.analysis.verdict.budget.entry import Cause
 from opscope.analysis.verdict.budget.request_operators import read_request_operators
-from opscope.formats.kinds import Origin, Phase, SampleState
+from opscope.formats.kinds import Cpu, Origin, Phase, SampleState
 from opscope.reading.tables.dimensions import Frame
 from opscope.reading.tables.store import Store
 
@@ -30,11 +29,15 @@ class Line(Enum):
     WORKER = auto()
 
 
+_Key = tuple[Cause, Line | None, int]  # with a function
+
+
 class Row(NamedTuple):
     cause: Cause
     line: Line | None
     where: Where
     share: float
+    gain: float  # with the wait for a CPU that would go with it
     seen: list[Activity]
 
     @property
@@ -42,25 +45,16 @@ class Row(NamedTuple):
         return self.cause, self.line, self.where[:2]
 
 
-def share_without_a_cpu(store: Store) -> float | None:
-    return share_in_line(store, int(store.derived(read_requests).began.min()))
-
-
 def busy_library(store: Store, spent: list[Spent], requests: int) -> int | None:
     """The function that has most of the work outside the user's code, if that is more than any server's."""
+    # A thread that writes to a socket often loses its CPU right there, to the reader that it has woken.
+    at_work = [
+        own for own in spent if own.cpu == Cpu.HAD or (not own.cpu and own.state != SampleState.NATIVE)
+    ]
     seen = [
         _activity(store, own)
-        for own in spent
+        for own in at_work
         if _cause(store, own) == Cause.HOST and not _places(store, own, None)
-    ]
-    # A thread that writes to a socket often loses its CPU right there, to the reader that it has woken. So
-    # calls that let go of the interpreter count only for what the wait for a CPU cannot explain.
-    share = store.derived(share_without_a_cpu)
-    in_line = (1 if share is None else share) * sum(own.time for own in spent if own.share == Share.WORK)
-    outside = culprits.total([own for own in seen if own.state == SampleState.NATIVE])
-    kept = max(1 - in_line / max(outside, 1), 0)
-    seen = [
-        own._replace(weight=own.weight * kept) if own.state == SampleState.NATIVE else own for own in seen
     ]
     if culprits.total(seen) < thresholds.FRAMEWORK_NS * requests:
         return None
@@ -70,9 +64,8 @@ def busy_library(store: Store, spent: list[Spent], requests: int) -> int | None:
 
 def rows_of(store: Store, spent: list[Spent], library: int | None) -> list[Row]:
     """By cause and by the user's function, or else that one of a library. The largest comes first."""
-    groups: defaultdict[tuple[Cause, Line | None, int], list[tuple[Activity, list[Frame]]]] = defaultdict(
-        list
-    )
+    groups: defaultdict[_Key, list[tuple[Activity, list[Frame]]]] = defaultdict(list)
+    without_a_cpu: defaultdict[_Key, float] = defaultdict(float)
     for own in spent:
         cause = _cause(store, own)
         # A collection falls wherever its threshold is crossed.
@@ -80,15 +73,22 @@ def rows_of(store: Store, spent: list[Spent], library: int | None) -> list[Row]:
         if cause == Cause.BLOCKED and not places:  # a library's wait that no edge leads on from
             cause = Cause.UNEXPLAINED
         line = _line(own) if cause == Cause.QUEUE and places else None
-        groups[cause, line, places[0].function if places else 0].append((_activity(store, own), places))
-    whole, rows = max(sum(own.time for own in spent), 1), []
-    for (cause, line, function), group in groups.items():
-        seen = [activity for activity, _ in group]
+        key = cause, line, places[0].function if places else 0
+        if own.share == Share.WORK and own.cpu == Cpu.IN_LINE:
+            without_a_cpu[key] += own.time
+        else:
+            groups[key].append((_activity(store, own), places))
+    whole, lost = max(sum(own.time for own in spent), 1), sum(without_a_cpu.values())
+    at_work = max(sum(own.time for own in spent if own.share == Share.WORK) - lost, 1)
+    rows = [Row(Cause.CPU, None, Where(), lost / whole, 0, [])] if lost else []
+    for key, group in groups.items():
+        (cause, line, function), seen = key, [activity for activity, _ in group]
         at_places = [activity._replace(frames=tuple(places)) for activity, places in group]
         culprit = culprits.blame(store, at_places, Origin.LIBRARY if function == library else Origin.USER)
-        rows.append(
-            Row(cause, line, culprit.where if culprit else Where(), culprits.total(seen) / whole, seen)
-        )
+        # A place that only hands the CPU over would leave most of its wait to the next one.
+        time = culprits.total(seen)
+        gain = time + min(without_a_cpu[key], lost * time / at_work)
+        rows.append(Row(cause, line, culprit.where if culprit else Where(), time / whole, gain / whole, seen))
     return sorted(rows, key=lambda row: -row.share)
 
 

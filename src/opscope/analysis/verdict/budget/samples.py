@@ -10,7 +10,7 @@ from opscope.analysis.run.preemptions import find_preemptions
 from opscope.analysis.run.selection import host_tracks, one_of, with_helpers
 from opscope.analysis.run.stacks import stack_of
 from opscope.analysis.verdict.budget.culprits import Activity, total
-from opscope.formats.kinds import SampleState, Sleep
+from opscope.formats.kinds import Cpu, SampleState, Sleep
 from opscope.reading.tables.dimensions import Frame
 from opscope.reading.tables.store import Store
 
@@ -28,13 +28,16 @@ class Samples:
         is_long = "slept_through = 1" if is_told else f"state = {SampleState.WAITING:d} AND dur > 15000000"
         found = store.columns(
             f"SELECT track, start, start + dur, frame * 32::BIGINT + state * 8 + sleep, {is_long}, "
-            f"state = {SampleState.PYTHON:d}, name FROM samples WHERE {one_of('track', self.tracks)}"
+            f"state = {SampleState.PYTHON:d}, name, cpu FROM samples WHERE {one_of('track', self.tracks)}"
         )
-        self._track, self._start, self._end, self._key, self._is_long, is_python, operator = found.values()
+        self._track, self._start, self._end, self._key, self._is_long, is_python, operator, cpu = (
+            found.values()
+        )
         # Only PyTorch's native probe shows the sampler its operators.
         self._is_outside = is_python & (operator == 0) & operator.any()
         # A thread without a CPU is seen in the same place again and again.
-        self._at_work = 1 - find_preemptions(store).share_at(self._track, self._end).clip(max=0.999)
+        of_its_stretch = find_preemptions(store).share_at(self._track, self._end)
+        self._at_work = 1 - np.where(cpu, cpu == Cpu.IN_LINE, of_its_stretch).clip(max=0.999)
 
     def __bool__(self) -> bool:
         return bool(len(self._track) or self._store.row_counts["calls"])

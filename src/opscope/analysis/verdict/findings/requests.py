@@ -44,7 +44,7 @@ def find(store: Store, budget: Budget | None, whole: Requests, slowest: Requests
     for row, places in _candidates(store, whole.rows):
         late = sum(own.share for own in slowest.rows if own.place in places)
         holds_up = row.cause in (Cause.QUEUE, Cause.GC) and late >= thresholds.LEAST_OF_SLOWEST
-        if row.share < thresholds.LEAST_GAIN and not holds_up:
+        if row.gain < thresholds.LEAST_GAIN and not holds_up:
             continue
         said = _words(store, budget, row)
         evidence = (
@@ -59,7 +59,7 @@ def find(store: Store, budget: Budget | None, whole: Requests, slowest: Requests
             said.advice,
             row.where,
             {"share_of_slowest": late},
-            row.share,
+            row.gain,
             is_at_most=True,
         )
 
@@ -71,18 +71,22 @@ def _candidates(store: Store, rows: list[Row]) -> Iterator[tuple[Row, list[objec
     functions = {row.where[:2] for row in eager}
     eager += [row for row in rows if row.cause == Cause.COMPILING and row.where[:2] in functions]
     if together := [row.place for row in eager]:
-        yield eager[0]._replace(share=sum(row.share for row in eager)), together
+        yield _as_one(eager), together
     for row in rows:
         is_own_work = row.cause in (Cause.HOST, Cause.DISPATCH, Cause.BLOCKED)
         if is_own_work and row.where.function and row.place not in together:
             yield row, [row.place]
     for line in Line:
         alike = [row for row in rows if row.line == line]
-        if alike and alike[0].share < thresholds.LEAST_GAIN <= (share := sum(row.share for row in alike)):
-            yield alike[0]._replace(share=share), [row.place for row in alike]
+        if alike and alike[0].share < thresholds.LEAST_GAIN <= sum(row.share for row in alike):
+            yield _as_one(alike), [row.place for row in alike]
         else:
             yield from ((row, [row.place]) for row in alike)
     yield from ((row, [row.place]) for row in rows if row.cause == Cause.GC and _collections_recur(store))
+
+
+def _as_one(rows: list[Row]) -> Row:
+    return rows[0]._replace(share=sum(row.share for row in rows), gain=sum(row.gain for row in rows))
 
 
 def _collections_recur(store: Store) -> bool:
