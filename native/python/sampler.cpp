@@ -162,9 +162,7 @@ class Sampler {
                                    : SampleState::kNative;
     if (!in_python) doing.sleep = standing.sleep.value_or(Sleep::kUnknown);
     if (!standing.is_ready) return doing;
-    std::optional<bool> was_running = had_cpu || !ran ? had_cpu : was_displaced(thread_id, spent_);
-    if (was_running == false && cpu_time_of(thread_id) > cpu_time)
-      was_running = true;  // on another CPU by now
+    const std::optional<bool> was_running = had_cpu || !ran ? had_cpu : was_displaced(thread_id, spent_);
     if (was_running) doing.cpu = *was_running ? Cpu::kHad : Cpu::kInLine;
     return doing;
   }

@@ -11,7 +11,7 @@ namespace opscope::python {
 namespace {
 
 constexpr int64_t kLongestSwitch = 50'000;
-constexpr uint64_t kShortestSlice = 100'000;  // that the kernel grants
+constexpr uint64_t kSlice = 600'000;  // less than the kernel's least default, and more than a tick takes
 
 // By a clock that each CPU has of its own.
 std::optional<int64_t> last_ran_at(const std::string& thread) {
@@ -54,7 +54,7 @@ void ask_for_a_short_time_slice() {
   // A filter of system calls may end the process for this one, as systemd's `~@resources` does.
   if (prctl(PR_GET_SECCOMP) != 0) return;
   if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
-  attributes.slice = kShortestSlice;
+  attributes.slice = kSlice;
   if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 

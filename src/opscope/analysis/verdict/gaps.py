@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from opscope.analysis.run.coverage import LEAST_UNKNOWN, unknown_note
-from opscope.analysis.run.machine_load import measure_machine
+from opscope.analysis.run.intervals import union
 from opscope.analysis.run.steps import NO_STEPS
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
@@ -45,10 +45,10 @@ def describe_gaps(steady: SteadyWork) -> Iterator[str]:
         yield from filter(None, [unknown_note(budget.run.sample)])
     if (queued := time_of(budget.entries, Cause.CPU) / budget.total) >= thresholds.LEAST_GAIN:
         lanes, cpus = len(run.lanes), run.process.info.get("cpus") or 0
-        of_its_others = measure_machine(run.store, run.steps).other_threads[run.steps.steady].sum()
+        at_once = (run.end - run.start).sum() / max(union(run.start, run.end).total, 1)
         why = (
             f"{lanes} of its threads take steps on {counted(cpus, 'CPU')}"
-            if lanes > cpus > 0 and 2 * of_its_others > run.in_line.sum()
+            if cpus and 1 - cpus / at_once > queued / 2
             else "the machine is busy"
         )
         note = f"The program stood in line for a CPU {format_share(queued)} of the time: {why}."

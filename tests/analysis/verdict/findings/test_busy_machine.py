@@ -131,6 +131,22 @@ def test_threads_that_stand_in_line_behind_each_other_are_no_busy_machine(tmp_pa
     assert "3 of its threads take steps on 1 CPU." in warnings
 
 
+def test_threads_that_take_turns_do_not_stand_in_line_behind_each_other(tmp_path):
+    pytest.importorskip("torch")
+    program = """
+        import concurrent.futures, os, subprocess, sys, torch, opscope
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        model, inputs = torch.nn.Linear(512, 512).requires_grad_(False), torch.ones(1024, 512)
+        pools = [concurrent.futures.ThreadPoolExecutor(1, "", torch.set_num_threads, [1]) for _ in range(3)]
+        spin = "from select import select\\nwhile not select([0], [], [], 0)[0]: sum(range(1000))"
+        with subprocess.Popen([sys.executable, "-c", spin], stdin=subprocess.PIPE), opscope.profile("out"):
+            for pool in pools * 30:
+                pool.submit(model, inputs).result()
+    """
+    python("-c", textwrap.dedent(program), cwd=tmp_path)
+    assert "the machine is busy" in " ".join(opscope.load(tmp_path / "out").explain().warnings)
+
+
 def test_a_write_that_hands_the_cpu_to_its_reader_gets_none_of_the_work_before_it(tmp_path):
     pytest.importorskip("torch")
     write(

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opscope.analysis.graph.requests import read_requests
-from opscope.analysis.run.intervals import Intervals, union
+from opscope.analysis.run.intervals import Intervals, Times, union
+from opscope.analysis.run.preemptions import find_preemptions
 from opscope.analysis.run.selection import cover_of_spans, names_of_kind, one_of
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.entry import Cause
@@ -40,12 +41,7 @@ def _causes(store: Store, eager: Intervals, recorded: Intervals) -> dict[int, Ca
     in_operator = (state == SampleState.OPERATOR) & (name > 0)
     is_large = eager.end - eager.start >= thresholds.TINY_NS
     in_long = in_operator & union(eager.start[is_large], eager.end[is_large]).contains(time)
-    # The sampler may take the thread's CPU, which makes the very call that it sees a long one.
-    (mostly_long,) = store.columns(
-        "SELECT name FROM spans GROUP BY 1 "
-        f"HAVING 2 * sum(dur) FILTER (dur >= {thresholds.TINY_NS}) > sum(dur)"
-    ).values()
-    in_large = in_long & np.isin(name, mostly_long)
+    in_large = in_long & np.isin(name, _mostly_long(store))
     by_tiny = union(eager.start[~is_large] - thresholds.GLUE_NS, eager.end[~is_large]).contains(time)
     is_known = recorded.contains(time)
     known, large, tiny = (
@@ -56,3 +52,22 @@ def _causes(store: Store, eager: Intervals, recorded: Intervals) -> dict[int, Ca
         for own in np.unique(frame[in_operator]).tolist()
         if 2 * (large[own] + tiny[own]) > known[own]
     }
+
+
+def _mostly_long(store: Store) -> Times:
+    """The names with most of their time at work in long calls.
+
+    The sampler may take the thread's CPU, which makes the very call that it sees a long one.
+    """
+    track, start, dur, name = store.columns(
+        f"SELECT track, start, dur, name FROM spans WHERE dur >= {thresholds.TINY_NS}"
+    ).values()
+    lost = np.zeros_like(dur)
+    for its, rows in find_preemptions(store).by_thread(track):
+        lost[rows] = its.within(start[rows], start[rows] + dur[rows])
+    in_long = np.bincount(name, dur - lost, len(store.dimensions.names) + 1)
+    for own, time in store.rows(
+        f"SELECT name, sum(dur) FROM spans WHERE dur < {thresholds.TINY_NS} GROUP BY 1"
+    ):
+        in_long[own] -= time
+    return np.flatnonzero(in_long > 0)
