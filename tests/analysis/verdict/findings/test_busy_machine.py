@@ -234,6 +234,12 @@ def test_more_and_more_slow_steps_among_quick_ones_are_no_growing_work():
     assert kinds(steps_of(np.linspace(1000, 3300, 21))) == ["slowdown"]
 
 
+def test_growing_work_on_a_busy_machine_is_not_laid_on_the_wait_that_grows_with_it():
+    work = np.linspace(1000, 3300, 21).astype(int)
+    (found,) = explain(store_of(steps_of(work, queued=3 * work, is_placed=True))).findings
+    assert found.kind == "slowdown" and "more of forward" in found.evidence
+
+
 def test_a_run_without_steps_knows_how_long_it_stood_in_line(tmp_path):
     pytest.importorskip("torch")
     program = """
@@ -328,7 +334,7 @@ def test_operators_that_lost_their_cpu_are_no_slow_kernels(tmp_path):
             with opscope.profile(sys.argv[1], shapes=True):
                 ran = time.thread_time()
                 for step in range(24):
-                    for rows in range(200 + 8 * step, 208 + 8 * step):
+                    for rows in range(200 + step, 392, 24):
                         torch.ones(rows, 256) @ weight
                     opscope.step()
                 print(time.thread_time() - ran)

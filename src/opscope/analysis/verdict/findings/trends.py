@@ -111,7 +111,10 @@ def _difference(run: Run, slow: np.ndarray, usual: np.ndarray) -> tuple[str, Whe
     excess = {
         part: run.part(part)[slow].mean() - run.part(part)[usual].mean() for part in (*PARTS, "gc", "compile")
     }
-    in_line = run.own_in_line[slow].mean() - run.own_in_line[usual].mean()
+    # On a machine that is always busy, more work brings more of a wait with it.
+    work = run.steps.true_dur[run.steps.steady] - run.own_in_line
+    more_work = max(work[slow].mean() / max(work[usual].mean(), 1), 1)
+    in_line = run.own_in_line[slow].mean() - run.own_in_line[usual].mean() * more_work
     if 2 * in_line > sum(excess[own] for own in PARTS):
         return f"{format_time(in_line / 1000)} more of waiting for a CPU.", Where()
     most = max(excess.values())
