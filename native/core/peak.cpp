@@ -16,8 +16,27 @@ constexpr size_t kMostDevices = 33;
 
 // The extremes are updated without a lock. Threads that race can make them wrong by one allocation.
 struct alignas(64) Device {
+  int64_t live() const { return of_first_thread.load(kRelaxed) + of_others.load(kRelaxed); }
+
+  // A locked instruction waits for every cache miss before it, so the thread that came first, which makes
+  // nearly all tensors in most programs, has a sum of its own that needs none.
+  int64_t add(int64_t bytes) {
+    if (first_thread.load(kRelaxed) == pthread_self())
+      of_first_thread.store(of_first_thread.load(kRelaxed) + bytes, kRelaxed);
+    else
+      add_for_another_thread(bytes);
+    return live();
+  }
+
+  [[gnu::noinline]] void add_for_another_thread(int64_t bytes) {
+    if (pthread_t none{}; first_thread.load(kRelaxed) == none)
+      first_thread.compare_exchange_strong(none, pthread_self());
+    of_others.fetch_add(bytes, kRelaxed);
+  }
+
   std::atomic<Id> name{0};
-  std::atomic<int64_t> live{0}, peak{0}, peak_time{0}, least{0}, most{0};
+  std::atomic<pthread_t> first_thread{};
+  std::atomic<int64_t> of_first_thread{0}, of_others{0}, peak{0}, peak_time{0}, least{0}, most{0};
 };
 Device g_devices[kMostDevices];  // an allocation that makes no peak reads only its own device's cache line
 
@@ -50,7 +69,7 @@ Device& device_named(Id name) {
 
 int64_t add(Id name, int64_t bytes) {
   Device& device = device_named(name);
-  const int64_t live = device.live.fetch_add(bytes, kRelaxed) + bytes;
+  const int64_t live = device.add(bytes);
   if (live <= device.most.load(kRelaxed)) return 0;
   device.most.store(live, kRelaxed);
   if (live <= device.peak.load(kRelaxed)) return 0;
@@ -62,7 +81,7 @@ int64_t add(Id name, int64_t bytes) {
 
 void remove(Id name, int64_t bytes) {
   Device& device = device_named(name);
-  const int64_t live = device.live.fetch_sub(bytes, kRelaxed) - bytes;
+  const int64_t live = device.add(-bytes);
   if (live < device.least.load(kRelaxed)) device.least.store(live, kRelaxed);
 }
 
@@ -106,7 +125,7 @@ std::vector<Range> take_ranges() {
   std::vector<Range> ranges;
   for (Device& device : g_devices) {
     if (!device.name.load(kRelaxed)) break;
-    const int64_t live = device.live.load(kRelaxed);
+    const int64_t live = device.live();
     ranges.push_back({device.name.load(kRelaxed), device.least.exchange(live), device.most.exchange(live)});
   }
   return ranges;
@@ -114,7 +133,7 @@ std::vector<Range> take_ranges() {
 
 int64_t live_bytes() {
   int64_t sum = 0;
-  for (const Device& device : g_devices) sum += device.live.load(kRelaxed);
+  for (const Device& device : g_devices) sum += device.live();
   return sum;
 }
 
@@ -122,7 +141,8 @@ void clear() {
   std::lock_guard lock(g_state->lock);
   for (Device& device : g_devices) {
     device.name = 0;
-    device.live = device.peak = device.peak_time = device.least = device.most = 0;
+    device.of_others = -device.of_first_thread;  // which only that thread may write
+    device.peak = device.peak_time = device.least = device.most = 0;
   }
   for (Freed& freed : g_state->freed) freed = {};
 }

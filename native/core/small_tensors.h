@@ -31,8 +31,11 @@ class SmallTensors {
     if (!region) region = add_region(number, tensor.device);
     if (!region || region->device != tensor.device) return false;
     std::atomic<uint16_t>& entry = region->sizes[number % kRegionSize / kAlignment];
-    // In one access, since reading a new page and then writing it would take two page faults.
-    unseen = entry.exchange(static_cast<uint16_t>(tensor.bytes), kRelaxed);
+    // Not an exchange, which would stall the thread for the cache miss that an entry mostly is.
+    if (!(region->written.load(kRelaxed) >> number % kRegionSize / kPartSize & 1))
+      region->write_first(number);
+    unseen = entry.load(kRelaxed);
+    entry.store(static_cast<uint16_t>(tensor.bytes), kRelaxed);
     region->add_to_count(!unseen);
     return true;
   }
@@ -59,23 +62,33 @@ class SmallTensors {
     KeepErrno keep;
     for (Region& region : regions_) {
       if (const uint32_t number = region.number; number && number != kClaimed)
-        madvise(region.sizes, sizeof(Sizes), MADV_DONTNEED), region.count = 0;
+        madvise(region.sizes, sizeof(Sizes), MADV_DONTNEED), region.count = 0, region.written = 0;
     }
   }
 
  private:
   static constexpr auto kRelaxed = std::memory_order_relaxed;
   static constexpr uintptr_t kAlignment = 64, kRegionSize = 16 << 20, kMostRegions = 4096;
+  static constexpr uintptr_t kPartSize = kRegionSize / 64, kEntriesOfAPage = 2048;
 
   using Sizes = std::atomic<uint16_t>[kRegionSize / kAlignment];
 
   struct alignas(32) Region {
     void add_to_count(int change) { count.store(count.load(kRelaxed) + change, kRelaxed); }
 
+    // Reading a new page and then writing it would take two page faults.
+    [[gnu::noinline]] void write_first(uintptr_t address) {
+      const uintptr_t part = address % kRegionSize / kPartSize, first = part * kPartSize / kAlignment;
+      for (uintptr_t at = 0; at < kPartSize / kAlignment; at += kEntriesOfAPage)
+        sizes[first + at].fetch_add(0);
+      written.fetch_or(uint64_t{1} << part, kRelaxed);
+    }
+
     std::atomic<uint32_t> number{0};  // 0 while it is free, and kClaimed while it is being set up
     Id device = 0;
     std::atomic<uint16_t>* sizes = nullptr;
     std::atomic<int64_t> count{0};
+    std::atomic<uint64_t> written{0};  // a bit for each part
   };
   static constexpr uint32_t kClaimed = UINT32_MAX;
 
