@@ -122,3 +122,24 @@ def test_a_child_forked_in_a_light_step_counts_only_its_own_tensors(tmp_path):
     assert opscope.load(done.capture).store.rows("SELECT bytes FROM allocations WHERE bytes = 700") == [
         (700,)
     ]
+
+
+def test_threads_that_make_and_free_each_others_small_tensors_keep_the_sum_exact(tmp_path):
+    done = record(
+        tmp_path,
+        """
+        import threading, torch
+        from opscope import _native
+
+        def churn():
+            for number in range(100_000):
+                shared[number % 50] = one + one
+
+        _native.set_detail(False)
+        one, shared = torch.ones(100, dtype=torch.uint8), [None] * 50
+        threads = [threading.Thread(target=churn) for _ in range(2)]
+        [thread.start() for thread in threads], churn(), [thread.join() for thread in threads]
+        print(_native.tensor_bytes())
+        """,
+    )
+    assert int(done.stdout) == 51 * 100
