@@ -106,12 +106,13 @@ LEAKS = {
 # A case for each way in which a verdict rests on detail. All of them would take twice as long.
 ALSO_LIGHT = {
     "healthy": "transformer two_layers inference accumulation full_queue unfilled_queue "
-    "key_value_cache validation_between_epochs one_slow_batch functional_trunk server_with_few_requests",
+    "key_value_cache validation_between_epochs one_slow_batch functional_trunk server_with_few_requests "
+    "detached_predictions",
     "slow": "python_in_the_dataset plain_function producer_thread loop_over_examples loop_over_a_cell "
     "tiny_model loop_in_place loop_over_calls wide_middle_layer python_in_a_layer large_first_kernel",
     "leaks": "list_of_graphs attribute beside_a_queue joined from_halfway beside_a_filling_queue from_numpy",
     "waste": "slow_logging costly_metric result_that_feeds_the_next_step anomaly_mode "
-    "backbone_that_is_not_frozen float64 requests_behind_a_lock",
+    "backbone_that_is_not_frozen float64 requests_behind_a_lock predictions_with_their_graphs",
 }
 
 
@@ -204,7 +205,8 @@ def test_views_that_keep_their_tensors_are_named_with_their_stage(verdict_on):
 
 def test_the_graphs_of_all_of_an_evaluations_calls_are_added_up(verdict_on):
     """Each call keeps four activations of 256 KiB."""
-    assert "60.0 MiB" in verdict_on("predictions_with_their_graphs").findings[0]["cause"]
+    for folder in ("", "light/"):
+        assert "60.0 MiB" in verdict_on(f"{folder}predictions_with_their_graphs").findings[0]["cause"]
 
 
 def test_calls_that_backward_goes_through_are_no_evaluation(verdict_on):

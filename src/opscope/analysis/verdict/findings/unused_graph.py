@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opscope.analysis.run.intervals import Intervals, union
+from opscope.analysis.run.intervals import Intervals, Times, union
 from opscope.analysis.run.selection import one_of
 from opscope.analysis.run.switches import detailed_windows
 from opscope.analysis.verdict import thresholds
@@ -15,6 +15,7 @@ from opscope.analysis.verdict.budget.run import Run
 from opscope.analysis.verdict.budget.samples import allocating
 from opscope.analysis.verdict.budget.waste import unused_graphs
 from opscope.analysis.verdict.finding import Finding
+from opscope.formats.kinds import Phase
 from opscope.units import format_bytes
 
 _ADVICE = "Call the model under torch.inference_mode() or torch.no_grad()."
@@ -24,6 +25,15 @@ class _Kept(NamedTuple):
     calls: Intervals  # that show it
     saved: int  # the bytes that would go
     alive: int  # all that there are
+
+
+class _Left(NamedTuple):
+    """The tensors that outlived their calls."""
+
+    call: Times
+    freed: Times
+    size: Times
+    is_inner: np.ndarray  # the last tensor of a call is its result
 
 
 def find(budget: Budget, warnings: list[str]) -> Finding | None:
@@ -61,35 +71,58 @@ def _of_one_call(run: Run, calls: Intervals) -> _Kept | None:
 def _of_one_evaluation(run: Run, calls: Intervals) -> _Kept | None:
     """A result that is kept with its graph keeps all that its call left. A detached one keeps only itself.
 
-    The detailed calls of an evaluation stand for the others.
+    The detailed calls of an evaluation stand for the others. Light ones show what was alive at the peak.
     """
     stage = run.steps.interruptions["evaluate"]
     windows = detailed_windows(run.store, run.steps.process)
     owner = np.searchsorted(stage.start, calls.start, "right") - 1
     is_known = np.diff(owner, append=-1) == 0  # the last call's result is alive in any case
-    if windows is not None:
-        is_known &= windows.within(calls.start, calls.end) == calls.end - calls.start
     if not is_known.any():
         return None
+    is_detailed = windows is None or windows.within(calls.start, calls.end) == calls.end - calls.start
+    if has_detail := (is_known & is_detailed).any():
+        is_known &= is_detailed
     longest = owner[is_known][np.bincount(owner)[owner[is_known]].argmax()]
     its_calls, last = owner == longest, calls.start[owner == longest][-1]
     known = union(calls.start[its_calls & is_known], calls.end[its_calls & is_known])
-    start, freed, size = run.store.columns(
-        f"SELECT start, freed, bytes FROM allocations WHERE {one_of('track', run.threads)} "
-        f"AND start BETWEEN {known.start[0]} AND {known.end[-1]} ORDER BY start"
-    ).values()
-    call = np.searchsorted(known.start, start, "right") - 1
-    left = np.flatnonzero(known.contains(start) & (freed > known.end[call]))
-    inner = left[np.diff(call[left], append=-1) == 0]  # the last tensor of a call is its result
-    kept = int(size[inner][freed[inner] > last].sum())
-    if kept <= thresholds.KEPT_PACE * size[inner].sum():
-        return None
+    kept = (_kept_by_detailed if has_detail else _kept_by_light)(run, known, last)
     ((before,),) = run.store.rows(
         f"SELECT sum(bytes) FROM allocations WHERE {one_of('track', run.threads)} "
         f"AND start < {stage.start[longest]} AND freed > {last}"
     )
     saved = kept * int(its_calls.sum()) // len(known)
     return _if_large(_Kept(known, saved, saved + (before or 0)))
+
+
+def _kept_by_detailed(run: Run, calls: Intervals, until: int) -> int:
+    left = _left_by(run, calls)
+    kept = int(left.size[left.is_inner & (left.freed > until)].sum())
+    return kept if kept > thresholds.KEPT_PACE * left.size[left.is_inner].sum() else 0
+
+
+def _kept_by_light(run: Run, calls: Intervals, until: int) -> int:
+    """The tensors that were freed are unknown, so a call in training shows how many a graph has."""
+    left = _left_by(run, calls)
+    is_kept = left.freed > until
+    if (each := is_kept.sum() / len(calls)) < 2:  # one may be the result
+        return 0
+    trained = _left_by(run, (run.during(Phase.FORWARD) & run.examined) - run.steps.interruptions["evaluate"])
+    of_a_graph = np.bincount(
+        trained.call, trained.is_inner & (trained.size >= left.size[is_kept].min()), 1
+    ).max()
+    if not 0 < thresholds.KEPT_PACE * of_a_graph < each:
+        return 0
+    return int(left.size[is_kept & (left.is_inner | (each < of_a_graph + 1))].sum())
+
+
+def _left_by(run: Run, calls: Intervals) -> _Left:
+    start, freed, size = run.store.columns(
+        f"SELECT start, freed, bytes FROM allocations WHERE {one_of('track', run.threads)} "
+        f"AND start BETWEEN {calls.start.min(initial=2**62)} AND {calls.end.max(initial=0)} ORDER BY start"
+    ).values()
+    call = np.searchsorted(calls.start, start, "right") - 1
+    left = np.flatnonzero(calls.contains(start) & (freed > calls.end[call]))
+    return _Left(call[left], freed[left], size[left], np.diff(call[left], append=-1) == 0)
 
 
 def _if_large(kept: _Kept) -> _Kept | None:
