@@ -7,8 +7,9 @@ from handmade import Recording, at, store_of
 
 import opscope
 from opscope.analysis.verdict.budget.entry import Cause, time_of
-from opscope.analysis.verdict.explain import main_budget
-from opscope.formats.kinds import Phase, SampleState
+from opscope.analysis.verdict.explain import explain, main_budget
+from opscope.formats.kinds import Origin, Phase, SampleState
+from opscope.reading.tables.dimensions import Frame, Function
 
 
 def host_share(store):
@@ -62,3 +63,24 @@ def test_a_slow_hook_in_backward_is_found_at_its_function(tmp_path):
             optimizer.step()
     finding = opscope.load(tmp_path / "run").explain().findings[0]
     assert finding["kind"] == "host-work" and finding["where"]["function"].endswith("clip")
+
+
+def test_tracebacks_of_anomaly_mode_count_though_only_light_steps_have_samples_of_them():
+    run = Recording(info={"options": {}})
+    inside = run.dimensions.functions.add(Function("format_stack", "/env/traceback.py", 1, Origin.LIBRARY))
+    frame = run.dimensions.frames.add(Frame(run.stack("main:3"), inside, 2))
+    for step, start in enumerate(range(0, 40_000, 1000)):
+        if step % 4 < 2:
+            word = "off" if step % 4 else "on"
+            run.add("marks", start=at(start), name=run.name(f"detail {word}", category="opscope"))
+        run.phase(Phase.STEP, start, start + 1000, "step", step)
+        run.phase(Phase.FORWARD, start, start + 800)
+        run.phase(Phase.BACKWARD, start + 800, start + 1000)
+        if step % 4:
+            run.add("samples", start=at(start), dur=800_000, frame=frame, state=SampleState.PYTHON)
+        else:
+            run.span("aten::linear", start, start + 800)
+            run.span("aten::mm", start + 800, start + 990)
+            run.span("aten::_is_any_true", start + 990, start + 1000)
+    budget = {row.cause: row.share for row in explain(store_of(run)).budget}
+    assert 0.55 < budget["anomaly detection"] < 0.82
