@@ -106,8 +106,7 @@ LEAKS = {
 # A case for each way in which a verdict rests on detail. All of them would take twice as long.
 ALSO_LIGHT = {
     "healthy": "transformer two_layers inference accumulation full_queue unfilled_queue "
-    "key_value_cache validation_between_epochs one_slow_batch functional_trunk server_with_few_requests "
-    "detached_predictions",
+    "key_value_cache validation_between_epochs one_slow_batch functional_trunk server_with_few_requests",
     "slow": "python_in_the_dataset plain_function producer_thread loop_over_examples loop_over_a_cell "
     "tiny_model loop_in_place loop_over_calls wide_middle_layer python_in_a_layer large_first_kernel",
     "leaks": "list_of_graphs attribute beside_a_queue joined from_halfway beside_a_filling_queue from_numpy",
@@ -256,3 +255,8 @@ def test_the_shared_straggler(tmp_path):
     done = cli("run", "-o", tmp_path / "out", TORCHRUN, SHARED / "workloads/straggler.py")
     assert "Verdict: straggler" in done.stderr
     check_workload("straggler.py", "rank", cli_json("explain", tmp_path / "out"))
+
+
+def test_detached_results_of_a_light_evaluation_are_no_kept_graphs(tmp_path):
+    python(PROGRAMS / "record.py", tmp_path, "auto", "healthy:detached_predictions")
+    assert opscope.load(tmp_path / "detached_predictions").explain().findings == []
