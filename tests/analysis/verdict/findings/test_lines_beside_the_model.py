@@ -38,3 +38,17 @@ def test_one_torn_stack_does_not_make_a_line_the_models_call():
         run.sample("main:3", start, 5000, SampleState.WAITING)
         run.sample(f"main:{3 if step == 6 else 4} lib._call_impl:1", start + 5000, 5000, SampleState.OPERATOR)
     assert [own.kind for own in explain(store_of(run)).findings] == ["blocked"]
+
+
+def test_what_a_torn_stack_has_below_the_next_line_is_no_call_of_the_model_either():
+    """Line 3 calls an engine and line 4 a function that sleeps. One stack was read after the call."""
+    run = Recording(info={"options": {}, "has_waits": True})
+    run.dimensions.processes[run.process].info["notes"] = [
+        {"note": "dataflow", "file": "/app/train.py", "line": 1, "at": 3, "uses": [[3, []], [4, []]]}
+    ]
+    for step, start in enumerate(range(0, 120_000, 10_000)):
+        run.phase(Phase.FORWARD, start, start + 5000, "Net", step)
+        run.span("aten::mm", start, start + 5000)
+        run.sample("main:4 write_out:9" if step == 6 else "main:3", start, 5000, SampleState.OPERATOR)
+        run.sample("main:4 write_out:9", start + 5000, 5000, SampleState.WAITING)
+    assert [own.kind for own in explain(store_of(run)).findings] == ["blocked"]

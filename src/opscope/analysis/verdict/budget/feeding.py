@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -53,16 +54,21 @@ class Feeding:
             shown += [own for own in sampled if own.state == SampleState.OPERATOR]
         seen: Counter[Frame] = Counter()
         sure: set[Frame] = set()
-        for own in shown + exact:
-            frames = above_the_model(run.store, own).frames
+        stacks = [above_the_model(run.store, own) for own in shown + exact]
+        for own in stacks:
             if own.end is None:
-                sure.update(frames)
+                sure.update(own.frames)
             else:
-                seen.update(dict.fromkeys(frames, len(own.end)))
+                seen.update(dict.fromkeys(own.frames, len(own.end)))
         # The thread runs on while its frames are read, so one sample may have a line from after the call.
         sure.update(frame for frame, count in seen.items() if count > 1)
         settled = {frame.function for frame in sure}
-        return sure | {frame for frame in seen if frame.function not in settled}
+
+        def may_lead_there(frame: Frame) -> bool:
+            return frame in sure or frame.function not in settled
+
+        # What such a line calls does not lead to the model either.
+        return {frame for own in stacks for frame in takewhile(may_lead_there, own.frames)} | sure
 
     @cached_property
     def call_lines(self) -> dict[int, set[int]]:
