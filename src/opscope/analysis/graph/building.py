@@ -1,9 +1,11 @@
 """Builds the graph around one process' steps, on that process' clock."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from opscope.analysis.graph.carriers import held_by_senders
 from opscope.analysis.graph.devices import Device, device_operations
 from opscope.analysis.graph.graph import Graph
 from opscope.analysis.graph.handoffs import read_ends, read_gaps, read_handoffs
@@ -72,7 +74,8 @@ def build_graph(store: Store, steps: Steps, with_ranks: bool, devices: Sequence[
         others = joined(handoffs, edges)
         parts = ended_in_time(parts, others.track, others.start - to_own)
         found.append(rank_operations(parts, waiting_since(store, parts), to_own))
-    return Graph.of(joined(*found), process_of_tracks(store), windows, recorded)
+    graph = Graph.of(joined(*found), process_of_tracks(store), windows, recorded)
+    return replace(graph, held=held_by_senders(store, graph, shift))
 
 
 def build_device_graph(store: Store, device: Device, start: int, end: int) -> Graph:

@@ -26,6 +26,7 @@ class Graph:
     is_unexplained: NDArray[np.bool_]  # it ends with a wait that has no edge
     crosses: NDArray[np.bool_]  # its edge comes from another process
     windows: Intervals  # each begins and ends with a STEP
+    held: Times  # for so long before its end, the next work of its source's lane held up the handover
 
     @classmethod
     def of(cls, ops: Operations, process_of: Times, windows: Intervals, recorded: Intervals) -> "Graph":
@@ -50,7 +51,7 @@ class Graph:
         ops.start[:] = np.where(has_edge & ~is_join, ops.start.clip(since, ops.end), ops.end)
         since = np.where(is_join, ops.end, np.minimum(since, ops.start))
         crosses = has_edge & (process_of[ops.track] != process_of[ops.track[ops.source]])
-        return cls(ops, lane, previous, since, is_suspended, is_unexplained, crosses, windows)
+        return cls(ops, lane, previous, since, is_suspended, is_unexplained, crosses, windows, 0 * rows)
 
     @cached_property
     def work(self) -> Times:

@@ -48,8 +48,9 @@ def path_of_each_wait(graph: Graph) -> Path:
 
 def _follow(graph: Graph, walks: Iterable[_Walk], crosses_ranks: bool = False) -> Path:
     ops = graph.ops
-    start, end, since, lane, previous = (
-        own.tolist() for own in (ops.start, ops.end, graph.since, graph.lane, graph.previous)
+    start, end, since, lane, previous, held, sent = (
+        own.tolist()
+        for own in (ops.start, ops.end, graph.since, graph.lane, graph.previous, graph.held, ops.source)
     )
     # A device that works is the limit whatever its host does, so this is the path while the device is idle.
     is_followed = graph.was_blocked & (graph.is_handoff | (crosses_ranks & graph.is_between_ranks))
@@ -62,6 +63,8 @@ def _follow(graph: Graph, walks: Iterable[_Walk], crosses_ranks: bool = False) -
         while row != NONE and end[row] > floor:
             home = lane[row] if is_step[row] else home
             wait = row if lane[row] == home else wait
+            if held[row]:
+                pieces.append((sent[row], max(end[row] - held[row], floor), end[row], wait))
             if source[row] != NONE:
                 row = source[row]
                 continue

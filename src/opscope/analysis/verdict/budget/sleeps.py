@@ -18,8 +18,13 @@ def explain_sleep(run: Run, feeding: Feeding, waits: Waits | None, entry: Entry)
     if seen and (seen.state, seen.sleep) == (SampleState.OPERATOR, Sleep.INTERPRETER) and not entry.waiting:
         is_work = entry.cause in (Cause.ARITHMETIC, Cause.HOST, Cause.INPUT)
         return _holders_of_the_interpreter(run, entry, cover_of([seen]) & run.moments) if is_work else [entry]
-    if not seen or seen.state != SampleState.WAITING or entry.cause not in (Cause.INPUT, Cause.BLOCKED):
+    if not seen or entry.cause not in (Cause.INPUT, Cause.BLOCKED):
         return [entry]
+    if seen.state != SampleState.WAITING:
+        # A library's line that takes from a queue also unpacks what it gets. A user's line may do more.
+        sites = waits.followed_sites.intersection(seen.frames) if waits and not entry.waiting else ()
+        is_unpacking = any(function_of(run.store, site).origin != Origin.USER for site in sites)
+        return [replace(entry, is_handover=True) if is_unpacking else entry]
     if seen.sleep == Sleep.CLIENT and not run.trains:
         return [replace(entry, cause=Cause.IDLE)]
     if entry.waiting:  # another lane's own time

@@ -135,10 +135,11 @@ class Waits:
     def _blocked(self) -> Intervals:
         """When the stepping threads themselves stood in the waits that are followed."""
         graph = self.graph
-        own = (graph.was_blocked & graph.is_handoff) | graph.is_suspended
-        own &= np.isin(graph.lane, graph.lane[graph.steps])
+        is_stepping = np.isin(graph.lane, graph.lane[graph.steps])
+        own = ((graph.was_blocked & graph.is_handoff) | graph.is_suspended) & is_stepping
         start = np.where(graph.is_suspended, graph.since, graph.ops.start)
-        return union(start[own], graph.ops.end[own]) & graph.windows
+        held = union((graph.ops.end - graph.held)[is_stepping], graph.ops.end[is_stepping])
+        return (union(start[own], graph.ops.end[own]) | held) & graph.windows
 
     def _worst_step(self) -> Intervals:
         """One that waited far longer than the others, if any. What happened once is nothing to fix."""

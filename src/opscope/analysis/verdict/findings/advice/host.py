@@ -41,7 +41,7 @@ def slow_input(words: Words) -> Finding:
         advice = "Pass persistent_workers=True to the DataLoader, or make epochs longer."
     elif is_machinery:
         evidence = "The workers are mostly idle: passing batches between processes takes the time."
-        advice = "Make batches larger and fewer, or try num_workers=0."
+        advice = "Make batches larger and fewer, or of fewer tensors, or try num_workers=0."
     elif has_loader and any(
         file_has(own or "", FileRole.LOADER) for own in (words.part.where.file, _innermost_file(words))
     ):
