@@ -16,6 +16,7 @@ LEAST_ROW = 0.04  # of the budget, for a place to have a row; less is a few samp
 LEAST_ARITHMETIC = 0.4  # with less, what bounds the arithmetic is not what to look at next
 LEAST_OF_STAGE = 0.2  # of generation's time, for prefill or decoding to get a line on its limit
 LEAST_SAMPLED_NS = 80_000_000  # of an idle server: 16 samples. With fewer, two standard errors exceed half.
+BY_CHANCE = 0.001  # samples less likely than this outvote the detailed steps; a budget asks several times
 LEAST_REQUESTS = 10  # fewer have no slowest twentieth to set against the typical ones
 FRAMEWORK_NS = 2_000_000  # a web framework's own work on a small request takes half of this, or less
 NEARLY_FULL = 0.8  # of its memory limit, for a killed process to have run out; readings lag

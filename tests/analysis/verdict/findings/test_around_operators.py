@@ -27,7 +27,8 @@ def test_the_python_after_a_steps_last_operator_is_dispatch_before_a_light_step_
             run.add("marks", start=at(start), name=run.name(f"detail {word}", category="opscope"))
         run.phase(Phase.STEP, start, start + 200, "step", step)
         run.phase(Phase.FORWARD, start, start + 199)
-        run.sample("main:1 lib._call_impl:1 forward:3", start, 150)
+        run.sample("main:1 lib._call_impl:1 forward:3", start - 50, 100, SampleState.NATIVE)
+        run.sample("main:1 lib._call_impl:1 forward:3", start + 50, 100)
         if was_detailed:
             run.span("aten::mm", start + 10, start + 110)
     assert host_share(store_of(run)) < 0.01
@@ -83,4 +84,35 @@ def test_tracebacks_of_anomaly_mode_count_though_only_light_steps_have_samples_o
             run.span("aten::mm", start + 800, start + 990)
             run.span("aten::_is_any_true", start + 990, start + 1000)
     budget = {row.cause: row.share for row in explain(store_of(run)).budget}
-    assert 0.55 < budget["anomaly detection"] < 0.82
+    assert budget["anomaly detection"] == pytest.approx(0.81, abs=0.01)
+
+
+def rarely_sampled(steps, in_python):
+    """Of 100 steps, 2 are detailed. A sample falls on every 50th, and never on those."""
+    run = Recording(info={"options": {}})
+    for step in range(steps):
+        start = 1000 * step
+        if step % 100 in (0, 2):
+            word = "off" if step % 100 else "on"
+            run.add("marks", start=at(start), name=run.name(f"detail {word}", category="opscope"))
+        run.phase(Phase.STEP, start, start + 1000, "step", step)
+        run.phase(Phase.FORWARD, start, start + 1000)
+        if step % 100 < 2:
+            run.span("aten::mm", start + 100, start + 1000)
+            run.tensor(4096, start + 101, start + 1000, stack="main:1 forward:3")
+        if step % 50 == 25 and step // 50 in in_python:
+            run.sample("main:1 forward:3 dispatch:7 check:9", start - 49_500, 50_000)
+        elif step % 50 == 25:
+            run.sample("main:1 forward:3", start - 49_500, 50_000, SampleState.NATIVE)
+    return explain(store_of(run))
+
+
+def test_python_inside_operators_is_found_though_no_detailed_step_has_a_sample():
+    (finding,) = rarely_sampled(3000, range(0, 60, 2)).findings
+    assert (finding.kind, finding.where.function) == ("host-work", "check")
+    assert finding.share == pytest.approx(0.5, abs=0.02)
+
+
+def test_a_few_samples_of_python_do_not_outvote_the_detailed_steps():
+    verdict = rarely_sampled(200, (0, 2))
+    assert {row.cause for row in verdict.budget} == {"arithmetic", "dispatch"}

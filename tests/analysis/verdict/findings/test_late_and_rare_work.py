@@ -153,3 +153,21 @@ def test_rare_steps_without_a_detailed_one_are_unknown():
     assert shares(rare_backward({0, 1, 2, 30}))["unrecorded"] == pytest.approx(
         12 * 11 / (12 * 11 + 47), abs=0.02
     )
+
+
+def test_a_request_that_one_thread_served_in_detail_stands_for_those_of_the_others():
+    """Three threads serve at once. Every tenth request is ten times as large."""
+    run = Recording(info={"options": {}})
+    tracks = [run.thread(f"worker {number}") for number in range(3)]
+    for number in range(300):
+        start, track = 11_000 * number, tracks[number % 3]
+        end = start + (10_000 if number % 10 == 9 else 1000)
+        if number in (0, 10):
+            word = "off" if number else "on"
+            run.add("marks", start=at(start), name=run.name(f"detail {word}", category="opscope"))
+        run.phase(Phase.FORWARD, start, end, "Net", number, track=track)
+        run.sample("serve:2 lib._call_impl:1", start, end - start, SampleState.NATIVE, track=track)
+        if number < 10:
+            run.span("aten::mm", start, end, track=track)
+    budget = {row.cause: row.share for row in explain(store_of(run)).budget}
+    assert budget == pytest.approx({"arithmetic": 1})

@@ -72,6 +72,7 @@ def work_out(run: Run, peers: list[Run]) -> Budget:
     own: list[Entry] = []
     elsewhere: list[Entry] = []
     operators, communicating = [], union()
+    on_host: dict[OwnTime, tuple[Intervals, dict[Phase | None, Intervals]]] = {}
     for tracks, moments in lanes:
         operators.append(read_operators(run, tracks, run.examined & moments))
         thread, whole = OwnTime(run, tracks, operators[-1], feeding, peers), moments
@@ -87,8 +88,12 @@ def work_out(run: Run, peers: list[Run]) -> Budget:
         if run.device and pace:
             entries += device_time.while_idle(run, rest, feeding, pace, whole)
         else:
-            entries += thread.in_and_around_the_model(rest) + thread.preempted(moments)
-        own, communicating = own + entries, communicating | thread.communicating
+            on_host[thread] = moments, thread.by_phase(rest)
+        own += entries
+    for thread, (moments, phases) in on_host.items():
+        for phase in phases:
+            own += thread.in_phase(phase, {lane: its[phase] for lane, (_, its) in on_host.items()})
+        own, communicating = own + thread.preempted(moments), communicating | thread.communicating
     own, elsewhere = (
         [part for entry in entries for part in explain_sleep(run, feeding, waits, entry)]
         for entries in (own, elsewhere)

@@ -18,6 +18,7 @@ from opscope.analysis.verdict.budget.culprits import Activity, function_of, is_c
 from opscope.analysis.verdict.budget.entry import Cause, Entry, scaled, spread, time_of
 from opscope.analysis.verdict.budget.feeding import Feeding
 from opscope.analysis.verdict.budget.operators import Operators
+from opscope.analysis.verdict.budget.python_in_operators import has_too_much_python, split_arithmetic
 from opscope.analysis.verdict.budget.run import Run
 from opscope.analysis.verdict.budget.samples import allocating, held_to
 from opscope.formats.kinds import LayerCall, Phase, SampleState
@@ -64,17 +65,18 @@ class OwnTime:
         ]
         return found, rest - loading - evaluating
 
-    def in_and_around_the_model(self, moments: Intervals) -> list[Entry]:
+    def by_phase(self, moments: Intervals) -> dict[Phase | None, Intervals]:
         """An optimizer may call the model, and backward may too. The inner phase has the moment."""
-        found = []
+        found: dict[Phase | None, Intervals] = {}
         for phase in (Phase.BACKWARD, Phase.FORWARD, Phase.OPTIMIZER):
-            during = self.run.during(phase, self.tracks)
-            entries = self._phase(moments & during, in_model=True)
-            found += (
-                [replace(own, in_optimizer=True) for own in entries] if phase == Phase.OPTIMIZER else entries
-            )
-            moments -= during
-        return found + self._phase(moments, in_model=False)
+            found[phase] = moments & self.run.during(phase, self.tracks)
+            moments -= found[phase]
+        return found | {None: moments}
+
+    def in_phase(self, phase: Phase | None, lanes: dict["OwnTime", Intervals]) -> list[Entry]:
+        """`lanes` has the moments of that phase for each, this one too. None is the time around the model."""
+        entries = self._phase(lanes, in_model=phase is not None)
+        return [replace(own, in_optimizer=True) for own in entries] if phase == Phase.OPTIMIZER else entries
 
     def preempted(self, moments: Intervals) -> list[Entry]:
         """What the other entries for these moments have left out. Call it after them."""
@@ -110,9 +112,9 @@ class OwnTime:
             )
         ]
 
-    def _phase(self, moments: Intervals, in_model: bool) -> list[Entry]:
+    def _phase(self, lanes: dict["OwnTime", Intervals], in_model: bool) -> list[Entry]:
         """Steps with an unusual amount of the phase are split apart, and the worst is taken for a one-off."""
-        if not moments:
+        if not (moments := lanes[self]):
             return []
         run, sample, entries = self.run, self.run.sample, []
         group, known = sample.group[run.steps.steady], sample.known[run.steps.steady]
@@ -123,25 +125,58 @@ class OwnTime:
         is_exact = (np.bincount(index, ~known) == 0)[index] & (not np.any(run.steps.left_out))
         key = np.where(is_exact, -2, group) * 3 + rarity
         # A server's request reaches beyond its step.
-        between = moments - run.cover(slice(None))
+        is_its = self._is_its_step | (not in_model)
+        between = moments - run.cover(is_its)
         # A step that is unusual only for its wait for a CPU does the same work as the others of its group.
         does_more, whole = np.zeros_like(known), moments
         does_more[run.unusual(moments, run.in_line_somewhere)] = True
-        for own in np.unique(key)[::-1]:
-            steps = key == own
+        usual = whole - between
+        for own in np.unique(key[is_its])[::-1]:
+            steps = (key == own) & is_its
             part = moments & run.cover(steps)
             moments -= part
             # The worst step is often the only detailed one of the unusual, since detail slows it.
             alike = (group == group[steps][0]) & (does_more == does_more[steps].any())
             if (lenders := known & steps).any():
                 found = self._estimate(part, steps, part & run.examined, lenders, in_model)
-            elif (lenders := known & alike).any():
+            elif (lenders := known & alike & is_its).any():
                 found = self._estimate(part, steps, whole & run.cover(lenders), lenders, in_model)
+            elif (lenders := known & (group == group[steps][0])).any() and not (lenders & is_its).any():
+                found = self._borrowed(part, steps, lenders, lanes)
             else:
                 found = self._unexamined(part, in_model)
-            is_once = bool(rarity[steps][0] == 2)
+            if is_once := bool(rarity[steps][0] == 2):
+                usual -= part
             entries += [replace(e, is_once=e.is_once or is_once) for e in scaled(found, run.scale(part))]
+        if usual - run.examined:
+            once = [entry for entry in entries if entry.is_once]
+            entries = once + self._with_python([own for own in entries if not own.is_once], usual, in_model)
         return entries + self._by_samples(between, in_model, not self.run.examined)
+
+    @cached_property
+    def _is_its_step(self) -> np.ndarray:
+        return np.isin(self.run.steps.track[self.run.steps.steady], self.tracks)
+
+    def _borrowed(
+        self, moments: Intervals, steps: np.ndarray, lenders: np.ndarray, lanes: dict["OwnTime", Intervals]
+    ) -> list[Entry]:
+        """For steps of a kind that only other threads took in detail."""
+        lane = max(lanes, key=lambda other: np.count_nonzero(other._is_its_step & lenders))
+        lenders = lenders & lane._is_its_step
+        if not (close := lanes[lane] & self.run.cover(lenders)):
+            return self._unexamined(moments, True)
+        return self._carried_over(lane._split(close, union(), True), lenders, steps, self._at_work(moments))
+
+    def _with_python(self, entries: list[Entry], moments: Intervals, in_model: bool) -> list[Entry]:
+        """A graph's kernels may hold the GIL, and an engine's work goes on beside the program's Python."""
+        run, is_eager = self.run, self.operators.is_eager
+        if run.is_imported or run.engine.busy or not (is_eager.any() and is_eager.all()):
+            return entries
+        if not has_too_much_python(entries, seen := self._seen(moments)):
+            return entries
+        left, python = split_arithmetic(entries, seen, allocating(run.store, self.tracks, moments))
+        others = [entry for entry in entries if entry.cause != Cause.ARITHMETIC]
+        return others + left + [self._as_host_work(entry, in_model) for entry in python]
 
     def _estimate(
         self, moments: Intervals, steps: np.ndarray, close: Intervals, lenders: np.ndarray, in_model: bool
@@ -222,6 +257,8 @@ class OwnTime:
         for chosen in (here & ~aside, aside):
             large = chosen & (operators.arithmetic > operators.dispatch)
             seen = self.run.samples.within(self.tracks, operators.cover(large) & moments, in_operators=True)
+            if alike:  # one sample must not decide for many steps, so `_with_python` does
+                seen = [own for own in seen if own.state != SampleState.PYTHON]
             time = int(operators.arithmetic[chosen].sum())
             if large.any() and 2 * total(seen) < time:
                 seen += [own for own in others if own.state in (SampleState.OPERATOR, SampleState.NATIVE)]

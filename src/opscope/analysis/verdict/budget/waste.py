@@ -15,7 +15,7 @@ from opscope.analysis.run.stacks import passes_through
 from opscope.analysis.run.step_kinds import sample_of
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
-from opscope.analysis.verdict.budget.culprits import Activity, above_the_model, total
+from opscope.analysis.verdict.budget.culprits import Activity, above_the_model
 from opscope.analysis.verdict.budget.entry import Cause, Entry, time_of
 from opscope.analysis.verdict.budget.portions import Portion
 from opscope.analysis.verdict.budget.run import Run
@@ -102,20 +102,9 @@ def _anomaly_mode(budget: Budget) -> Portion | None:
     proof = f"Backward checks {counted(count, 'gradient')} a step for NaN."
     found = _of_operators(budget, Cause.ANOMALY, proof, of_checks & in_backward)
 
-    def keeps_traceback(seen: Activity | None) -> bool:
-        return bool(seen and passes_through(run.store, seen.frames, FileRole.TRACEBACK))
-
-    # Tracebacks are made inside operators, and a window of detail may have no sample to show it.
-    seen = run.samples.within(run.stepping_tracks, run.during(Phase.FORWARD) & run.moments)
-    unplaced = total([own for own in seen if keeps_traceback(own)]) * run.scale(run.moments)
-    unplaced -= sum(own.time for own in budget.entries if keeps_traceback(own.seen))
-    arithmetic = time_of((own for own in budget.entries if not keeps_traceback(own.seen)), Cause.ARITHMETIC)
-    hidden = max(unplaced, 0) / max(arithmetic, 1)
-
     def part_of(entry: Entry) -> float:
-        if keeps_traceback(entry.seen):
-            return 1
-        return found.part_of(entry) + hidden * (entry.cause == Cause.ARITHMETIC)
+        keeps_traceback = entry.seen and passes_through(run.store, entry.seen.frames, FileRole.TRACEBACK)
+        return 1 if keeps_traceback else found.part_of(entry)
 
     return found._replace(part_of=part_of)
 
