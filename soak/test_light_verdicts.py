@@ -26,35 +26,42 @@ ROUNDS = 5  # two runs of a program this short differ by some points, whatever t
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    found = {"all": [], "auto": []}
-    for detail in [*found] * ROUNDS:
-        found[detail].append(tmp_path_factory.mktemp(detail))
-        python(PROGRAMS / "record.py", found[detail][-1], detail, *WORKLOADS, *MODULES, timeout=1000)
+    """The machine's speed drifts, so the two runs of a pair follow each other."""
+    found = [tmp_path_factory.mktemp("round") for _ in range(ROUNDS)]
+    for folder in found:
+        python(PROGRAMS / "record.py", folder, "both", *WORKLOADS, *MODULES, timeout=1000)
     return found
-
-
-def story(folders, case):
-    """The findings that most of the runs have, and each cause's median share."""
-    findings, shares = Counter(), []
-    for folder in folders:
-        verdict = opscope.load(folder / case).explain()
-        findings.update(
-            {
-                (own["kind"], *map(own["where"].get, ("function", "layer", "holder")))
-                for own in verdict.findings
-            }
-        )
-        shares.append(Counter())
-        for row in verdict.budget:
-            shares[-1][row["cause"]] += row["share"]
-    medians = {cause: statistics.median(own[cause] for own in shares) for cause in sum(shares, Counter())}
-    return {finding for finding, count in findings.items() if 2 * count > ROUNDS}, Counter(medians)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_findings_and_shares(folders, case):
-    (expected, true), (findings, shares) = (story(folders[detail], case) for detail in ("all", "auto"))
-    assert findings == expected
-    assert {cause: shares[cause] for cause in true | shares} == pytest.approx(
-        {cause: true[cause] for cause in true | shares}, abs=0.05
+    check_pairs(
+        [[opscope.load(own / detail / case).explain() for detail in ("all", "auto")] for own in folders]
     )
+
+
+def check_pairs(pairs):
+    """Each has the verdict on a detailed run, and that on a light one."""
+    detailed, light = (usual_findings(verdicts) for verdicts in zip(*pairs, strict=True))
+    assert light == detailed
+    shares = [[shares_of(verdict) for verdict in pair] for pair in pairs]
+    causes = {cause for pair in shares for own in pair for cause in own}
+    apart = {
+        cause: statistics.median(light[cause] - full[cause] for full, light in shares) for cause in causes
+    }
+    assert apart == pytest.approx(dict.fromkeys(causes, 0), abs=0.05)
+
+
+def usual_findings(verdicts):
+    places = Counter(
+        finding
+        for verdict in verdicts
+        for finding in {
+            (own["kind"], *map(own["where"].get, ("function", "layer", "holder"))) for own in verdict.findings
+        }
+    )
+    return {finding for finding, count in places.items() if 2 * count > len(verdicts)}
+
+
+def shares_of(verdict):
+    return sum((Counter({row["cause"]: row["share"]}) for row in verdict.budget), Counter())

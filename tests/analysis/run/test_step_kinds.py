@@ -173,9 +173,16 @@ def test_decoding_stands_for_a_prefill_that_takes_as_long(prefill, is_known):
 
 def test_a_limit_on_the_examined_steps_spares_the_rare_kinds():
     store = run_of(from_step(140))
-    sample = detailed_sample(store, *find_steps(store)).at_most(13)
+    sample = detailed_sample(store, *find_steps(store)).at_most(13, np.zeros(400, np.bool_))
     assert sample.known.sum() == 13 and list(np.flatnonzero(sample.known)[-4:]) == WINDOWS[-4:]
     assert sample.weight[140:].sum() == pytest.approx(260)
+
+
+def test_a_limit_on_the_examined_steps_spares_those_with_shapes():
+    """They are the last of a window, and several findings need them."""
+    store = run_of(from_step(140))
+    sample = detailed_sample(store, *find_steps(store)).at_most(3, np.arange(400) == WINDOWS[-1])
+    assert sample.known[WINDOWS[-1]] and not sample.known[WINDOWS[-2]]
 
 
 def test_a_step_is_detailed_though_its_thread_was_slow_to_switch():

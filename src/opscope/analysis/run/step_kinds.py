@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from opscope.analysis.run.intervals import Times, union
 from opscope.analysis.run.machine_load import without_interruptions
 from opscope.analysis.run.phases import read_phases
-from opscope.analysis.run.selection import Selection, Weights, all_processes, with_helpers
+from opscope.analysis.run.selection import Selection, Weights, all_processes, one_of, with_helpers
 from opscope.analysis.run.stages import stage_of_steps
 from opscope.analysis.run.steps import PARTS_OF_RUN, Steps, detailed_selection, find_steps
 from opscope.formats.kinds import Phase
@@ -83,8 +83,8 @@ class Sample:
         evenly = (np.arange(len(rows)) + 0.5) * reached[-1] / len(rows)
         return np.asarray(rows[np.searchsorted(reached, evenly)])
 
-    def at_most(self, count: int) -> "Sample":
-        """Keeps about `count` known steps: the first of each group, as those may have shapes."""
+    def at_most(self, count: int, has_shapes: Chosen) -> "Sample":
+        """Keeps about `count` known steps: the first of each group, and its first with shapes."""
         sizes = np.bincount(self.group[self.known & (self.group >= 0)])
         if sizes.sum() <= count:
             return self
@@ -94,7 +94,8 @@ class Sample:
         known = np.zeros_like(self.known)
         for group in np.flatnonzero(sizes):
             rows = np.flatnonzero(self.known & (self.group == group))
-            known[rows[:most]] = True
+            shaped = rows[has_shapes[rows]][:1]
+            known[np.append(shaped, np.setdiff1d(rows, shaped))[:most]] = True
         return replace(self, known=known)
 
 
@@ -107,7 +108,14 @@ def sample_of(store: Store, steps: Steps, known: Chosen | None = None, most: int
     if known.any() and not is_whole:
         group[steady] = _groups(store, steps, known[steady])
     sample = Sample(steps, known, group)
-    return sample if most is None else sample.at_most(most)
+    return sample if most is None or known.sum() <= most else sample.at_most(most, _have_shapes(store, steps))
+
+
+def _have_shapes(store: Store, steps: Steps) -> Chosen:
+    (began,) = store.columns(
+        f"SELECT start FROM spans WHERE detail > 0 AND {one_of('track', np.unique(steps.track))} ORDER BY 1"
+    ).values()
+    return np.searchsorted(began, steps.end) > np.searchsorted(began, steps.start)
 
 
 def detailed_sample(store: Store, steps: Steps) -> Sample:

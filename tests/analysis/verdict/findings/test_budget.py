@@ -1,7 +1,7 @@
 """Shares, places and gains of one process, with exact times."""
 
 import pytest
-from handmade import at, store_of
+from handmade import Recording, at, store_of
 from handmade_loops import findings, kinds, loop, shares, starts, waiting_for_data
 
 from opscope.analysis.verdict.explain import explain, what_if
@@ -174,3 +174,20 @@ def test_workers_are_advised_only_for_batches_that_take_longer_to_make_than_to_h
         run.phase(Phase.FORWARD, (start + 600) * scale, (start + 1000) * scale)
     (finding,) = findings(run)
     assert finding.kind == "input-bound" and advice in finding.advice
+
+
+def test_a_worker_that_is_barely_the_limit_is_explained():
+    """It makes a batch in 1,000 us, and the model needs 900."""
+    run = Recording(info={"options": {}, "has_waits": True})
+    worker = run.thread("worker")
+    run.wait(Wait.PUT, -900, -900, behind=-1, track=worker, stack="work:4")
+    for step, start in enumerate(starts(40)):
+        run.phase(Phase.STEP, start, start + 1000, "step", step)
+        run.sample("work:3 make:8", start - 900, 990, track=worker)
+        run.wait(Wait.PUT, start + 99, start + 99, behind=-1, track=worker, stack="work:4")
+        run.wait(Wait.GET, start + 1, start + 100, stack="main:2")
+        run.phase(Phase.FORWARD, start + 100, start + 1000)
+        run.span("aten::mm", start + 100, start + 1000)
+    verdict = explain(store_of(run))
+    assert not verdict.findings
+    assert "would save 10%: the loop's own work is then the limit" in verdict.observations[-1]

@@ -39,6 +39,7 @@ SLOW = {
     "loop_over_a_cell": ("dispatch-bound", "recur"),
     "short_loop_over_a_cell": ("dispatch-bound", "recur"),
     "loop_in_place": ("dispatch-bound", "clip_each"),
+    "loop_in_backward": ("dispatch-bound", "RowByRow.backward"),
     "loop_that_opens_the_step": ("dispatch-bound", "decay_rows"),
     "loop_in_some_steps": ("dispatch-bound", "penalise_each"),
     "loop_over_calls": ("dispatch-bound", "score_each"),
@@ -58,6 +59,7 @@ WASTE = {
     "chore_of_a_trainer": ("host-work", "spin"),
     "costly_metric": ("host-work", "measure_rank"),
     "result_that_feeds_the_next_step": ("input-bound", "spin"),
+    "python_in_operators": ("host-work", "spin"),
     "anomaly_mode": ("anomaly-detection", "fit"),
     "backbone_that_is_not_frozen": ("unused-gradients", "fit"),
     "backbone_of_a_second_stage": ("unused-gradients", "fit"),
@@ -108,10 +110,12 @@ ALSO_LIGHT = {
     "healthy": "transformer two_layers inference accumulation full_queue unfilled_queue "
     "key_value_cache validation_between_epochs one_slow_batch functional_trunk server_with_few_requests",
     "slow": "python_in_the_dataset plain_function producer_thread loop_over_examples loop_over_a_cell "
-    "tiny_model loop_in_place loop_over_calls wide_middle_layer python_in_a_layer large_first_kernel",
+    "tiny_model loop_in_place loop_over_calls wide_middle_layer python_in_a_layer large_first_kernel "
+    "loop_in_backward",
     "leaks": "list_of_graphs attribute beside_a_queue joined from_halfway beside_a_filling_queue from_numpy",
     "waste": "slow_logging costly_metric result_that_feeds_the_next_step anomaly_mode "
-    "backbone_that_is_not_frozen float64 requests_behind_a_lock predictions_with_their_graphs",
+    "backbone_that_is_not_frozen float64 requests_behind_a_lock predictions_with_their_graphs "
+    "python_in_operators",
 }
 
 

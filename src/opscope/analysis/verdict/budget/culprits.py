@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from opscope.analysis.run.intervals import Times
@@ -100,6 +100,12 @@ def is_in_the_model(store: Store, activity: Activity) -> bool:
     """Below a module's call, or in an operator."""
     is_below = len(above_the_model(store, activity).frames) < len(activity.frames)
     return is_below or activity.state == SampleState.OPERATOR
+
+
+def is_called_by_backward(store: Store, activity: Activity) -> bool:
+    """Whether autograd has called code of the user's."""
+    below = dropwhile(lambda frame: not function_of(store, frame).has(FileRole.AUTOGRAD), activity.frames)
+    return bool(users_frames(store, list(below)))
 
 
 def is_calling_a_graph(store: Store, activity: Activity) -> bool:

@@ -109,6 +109,10 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
     in_loop |= issued & np.isin(layer, _looped_layers(run, tracks, moments))
     place = numbered(step, layer)
     in_loop |= is_small & in_backward & np.isin(place, place[in_loop])
+    if in_backward.any():  # the node of a custom function may have a loop of its own
+        node = _node_at(run, spans, start, set(works) - set(eager))
+        in_node = is_small & in_backward & (node >= 0)
+        in_loop |= in_node & _repeats(numbered(node, name, layer, in_node), np.ones_like(node))
     # Light steps have no operators. The first after them follows the start of its step, and what follows the
     # last before them calls one that was not recorded.
     window = np.searchsorted(run.examined.start, start, "right")
@@ -134,6 +138,16 @@ def read_operators(run: Run, tracks: list[int], moments: Intervals) -> Operators
         np.where(is_glue(end, until), until, end),
         sample.weights.at(start),
     )
+
+
+def _node_at(run: Run, spans: str, start: Times, names: set[int]) -> Times:
+    """For each time, a number for the call of those names that it lies in, or -1."""
+    began, ended = run.store.columns(
+        f"SELECT start, start + dur FROM {spans} WHERE {one_of('track', run.threads)} "
+        f"AND {one_of('name', names)} ORDER BY start"
+    ).values()
+    node = np.searchsorted(began, start, "right") - 1
+    return np.asarray(np.where(start < np.append(ended, 0)[node], node, -1))
 
 
 def _repeats(kind: Times, passes: Times) -> NDArray[np.bool_]:

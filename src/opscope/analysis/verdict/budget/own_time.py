@@ -14,7 +14,13 @@ from opscope.analysis.run.phases import calls_with
 from opscope.analysis.run.selection import names_in_role, one_of
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget import other_ranks
-from opscope.analysis.verdict.budget.culprits import Activity, function_of, is_calling_a_graph, total
+from opscope.analysis.verdict.budget.culprits import (
+    Activity,
+    function_of,
+    is_called_by_backward,
+    is_calling_a_graph,
+    total,
+)
 from opscope.analysis.verdict.budget.entry import Cause, Entry, scaled, spread, time_of
 from opscope.analysis.verdict.budget.feeding import Feeding
 from opscope.analysis.verdict.budget.operators import Operators
@@ -236,7 +242,7 @@ class OwnTime:
         """For moments whose operators are known. A few steps have few samples, so those of the `alike`
         moments help to place their time.
         """
-        near = self.operators.near(moments)
+        store, near = self.run.store, self.operators.near(moments)
         operators = Operators._make(column[near] for column in self.operators)
         others = self._seen(alike) if alike else []
         here = moments.contains(operators.start)
@@ -252,6 +258,8 @@ class OwnTime:
             ours = int(operators.ours[chosen].sum())
             time = int(operators.dispatch[chosen].sum()) + self._net(glue)
             seen = self._issuers(operators.cover(tiny), int(tiny.sum()), glue, alike)
+            if in_loop and tiny.any() and not seen:
+                seen = [own for own in self._seen(moments) + others if is_called_by_backward(store, own)]
             found += spread(Cause.DISPATCH, max(time - ours, time / 2), seen, in_loop=in_loop)
         aside = here & (not in_model and self._is_no_part_of_the_model[near])
         for chosen in (here & ~aside, aside):
@@ -270,7 +278,7 @@ class OwnTime:
                 elif entry.seen and entry.seen.state == SampleState.PYTHON and not self.run.is_imported:
                     # Hooks and tensor subclasses run Python inside an operator.
                     python = min(entry.time, entry.seen.weight)
-                    cause = Cause.DISPATCH if is_calling_a_graph(self.run.store, entry.seen) else Cause.HOST
+                    cause = Cause.DISPATCH if is_calling_a_graph(store, entry.seen) else Cause.HOST
                     found.append(replace(entry, cause=cause, time=python))
                     entry = replace(entry, time=entry.time - python)
                 found.append(entry)

@@ -202,7 +202,7 @@ class Run:
         They are the detailed steps or, if those hold too many operators, some of each kind.
         """
         detailed = int(self.steps.detailed[self.steps.steady].sum())
-        ((count,),) = self.store.rows(f"SELECT count(*) FROM spans WHERE {one_of('track', self.threads)}")
+        ((count,),) = self.store.rows(f"SELECT count(*) FROM spans WHERE {self.on_its_threads}")
         return sample_of(self.store, self.steps, most=max(detailed * _MOST_SPANS // max(count, 1), 3))
 
     @cached_property

@@ -136,20 +136,27 @@ def _certainty(part: Part) -> float:
 
 
 def _held_back(budget: Budget, parts: list[Part]) -> Iterator[tuple[Part, float, list[Limit]]]:
-    """Large parts whose fix would only uncover the next limit, each with its gain and those limits."""
+    """Large parts whose fix would only uncover the next limit, each with its gain and those limits.
+
+    There are none where the loop's own work is next.
+    """
     for part in parts:
         share = time_of(part.entries) / budget.total
         if share < thresholds.LEAST_GAIN or part.cause in (*NO_FINDING, Cause.BUBBLE):
             continue
         gain = gains.gain_of(budget, part.entries)
-        if gain < thresholds.LEAST_GAIN and (limits := next_limits(budget, part.entries)):
+        if gain >= thresholds.LEAST_GAIN:
+            continue
+        waited = time_of(entry for entry in part.entries if entry.waiting and not entry.is_once)
+        limits = next_limits(budget, part.entries)
+        if limits or waited / budget.total - gain >= thresholds.LEAST_GAIN:
             yield part, gain, limits
 
 
 def _before_the_next_limit(budget: Budget, parts: list[Part]) -> Iterator[tuple[Part, float]]:
     """The largest part that is worth a fix together with what comes behind it."""
     for part, gain, limits in _held_back(budget, parts):
-        if limits[-1].joint_gain and is_judged(budget, part.cause):
+        if limits and limits[-1].joint_gain and is_judged(budget, part.cause):
             yield part, gain
             return
 
@@ -162,9 +169,10 @@ def without_gain(budget: Budget, parts: list[Part], findings: list[Finding]) -> 
                 str(part.where) or part.cause.value.capitalize(),
                 time_of(part.entries) / budget.total,
             )
+            limit = limits[0].where if limits else "the loop's own work"
             yield (
                 f"{subject} takes {format_share(share)} of the time, but a fix there alone would save "
-                f"{gain:.0%}: {limits[0].where} is then the limit."
+                f"{gain:.0%}: {limit} is then the limit."
             )
 
 

@@ -1,7 +1,8 @@
-"""record.py FOLDER all|auto [--fork] MODULE[:CASE]|SCRIPT.py...: records each, importing PyTorch only once.
+"""record.py FOLDER all|auto|both [--fork] MODULE[:CASE]|SCRIPT.py...: records each, with one import of torch.
 
 The programs end long before a real detailed start would. So under `auto` the recorder is told which steps to
-detail: the first two, and then one in four. All else is as in a long run.
+detail: the first two, and then one in four. All else is as in a long run. `both` records each program in
+the two ways, one straight after the other, into the folders `all` and `auto`.
 
 A capture holds all the names and stacks that its process has seen, so with `--fork` each is quicker to read.
 A fork's steps are slower, though, since it copies each page that it writes to.
@@ -39,8 +40,6 @@ class MostlyLight(DetailPolicy):
 
 forks = "--fork" in sys.argv
 folder, detail, *sources = (word for word in sys.argv[1:] if word != "--fork")
-if detail == "auto":
-    policy_driver.DetailPolicy = MostlyLight
 programs = {}
 for source in sources:
     if source.endswith(".py"):
@@ -53,10 +52,12 @@ for source in sources:
 
 
 def record(name, program):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    with opscope.profile(f"{folder}/{name}", detail=detail):
-        program()
+    for own in ("all", "auto") if detail == "both" else (detail,):
+        policy_driver.DetailPolicy = MostlyLight if own == "auto" else DetailPolicy
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        with opscope.profile(Path(folder, own if detail == "both" else "", name), detail=own):
+            program()
 
 
 torch.optim.SGD([torch.zeros(1)])  # imports the rest of PyTorch

@@ -163,6 +163,24 @@ def case_loop_in_place():
         optimizer.step()
 
 
+class RowByRow(torch.autograd.Function):
+    @staticmethod
+    def forward(context, inputs):
+        return inputs.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        gradient = gradient.clone()
+        for index in range(len(gradient)):
+            gradient[index].clamp_(-1, 1)
+        return gradient
+
+
+def case_loop_in_backward():
+    model = small_mlp()
+    fit(lambda inputs: RowByRow.apply(model(inputs)), [batch(1000, 32)] * 40, sgd(model))
+
+
 def decay_rows(weight):
     for row in weight:
         row.mul_(0.99).add_(0.01)

@@ -8,6 +8,7 @@ import torch
 from parts import batch, even_mlp, fit, mlp, sgd, spin, update
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def train_beside(work, steps=14):
@@ -79,6 +80,22 @@ def case_result_that_feeds_the_next_step():
     for _ in range(14):
         update(optimizer, functional.cross_entropy(model(inputs), labels))
         inputs, labels = log_metrics()
+
+
+class Checked(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        spin(10_000)
+        return operator(*arguments, **(keywords or {}))
+
+
+def call_checked(model, inputs):
+    with Checked():
+        return model(inputs)
+
+
+def case_python_in_operators():
+    model = even_mlp()
+    fit(lambda inputs: call_checked(model, inputs), [batch(128, 256)] * 40, sgd(model))
 
 
 def case_anomaly_mode():
