@@ -20,7 +20,8 @@ namespace {
 
 constexpr size_t kMostAwaitedFiles = 16;
 constexpr int kMostSearchedFiles = 1024;
-constexpr int64_t kSearchPeriod = 1'000'000'000;
+constexpr int64_t kRestAfterSearch = 100;  // times its length
+constexpr size_t kMostSearchedFor = 256;
 
 // Empty if the kernel keeps it from us.
 std::string read_of_thread(int thread_id, const char* name, size_t size) {
@@ -133,12 +134,18 @@ bool Sleeps::serves(int file) {
   if (!listens || *listens) return listens.has_value();
   const std::string name = local_name(file);
   const auto is_known = [&] { return std::count(listeners_.begin(), listeners_.end(), name) > 0; };
-  if (!name.empty() && !is_known() && clock::now() >= next_search_) find_listeners();
-  return !name.empty() && is_known();
+  if (name.empty()) return false;
+  // A listener is older than the sockets that it accepts, so one search for each name is enough.
+  if (const int64_t now = clock::now(); !is_known() && now >= next_search_ && !searched_for_.count(name)) {
+    if (searched_for_.size() == kMostSearchedFor) searched_for_.clear();
+    searched_for_.insert(name);
+    find_listeners();
+    next_search_ = now + kRestAfterSearch * (clock::now() - now);
+  }
+  return is_known();
 }
 
 void Sleeps::find_listeners() {
-  next_search_ = clock::now() + kSearchPeriod;
   DIR* const folder = opendir("/proc/self/fd");
   if (!folder) return;
   listeners_.clear();

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "core/event.h"
@@ -25,6 +26,7 @@ class Sleeps {
 
   uintptr_t runtime_ = 0, runtime_size_ = 0;  // the interpreter's global state, in which its lock lies
   std::vector<std::string> listeners_;        // the ports and paths that this process listens on
+  std::unordered_set<std::string> searched_for_;
   int64_t next_search_ = 0;
 };
 

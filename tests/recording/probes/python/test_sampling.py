@@ -6,7 +6,7 @@ import pytest
 from recorded import record, rows
 
 import opscope
-from opscope.formats.kinds import Cpu
+from opscope.formats.kinds import Cpu, Sleep
 
 PROGRAM = """\
 import hashlib, multiprocessing, threading, time
@@ -176,3 +176,30 @@ def test_after_very_many_stacks_library_frames_give_way_and_say_so(tmp_path):
     found = rows(record(tmp_path, source).capture, "function")
     assert found["late"]["total_us"] > 500_000
     assert "(library frames left out)" in found
+
+
+def test_a_server_that_starts_just_after_a_download_is_seen_to_wait_for_its_client(tmp_path):
+    source = """
+        import socket, threading, time
+        def connect():
+            listener = socket.create_server(("127.0.0.1", 0))
+            client = socket.create_connection(listener.getsockname())
+            return listener, client, listener.accept()[0]
+        def download(client):
+            client.recv(1)
+        def serve(accepted):
+            accepted.recv(1)
+        listener, client, accepted = connect()
+        threading.Timer(0.1, accepted.send, [b"!"]).start()
+        download(client)
+        time.sleep(0.1)
+        other_listener, client, accepted = connect()
+        threading.Timer(0.5, client.send, [b"?"]).start()
+        serve(accepted)
+    """
+    store = opscope.load(record(tmp_path, source).capture).store
+    slept = Counter()
+    for frame, sleep, time in store.rows("SELECT frame, sleep, sum(dur) FROM samples GROUP BY ALL"):
+        slept[store.dimensions.functions[store.dimensions.frames[frame].function].name, sleep] += time
+    assert slept["serve", Sleep.CLIENT] > 0.4e9
+    assert slept["download", Sleep.OTHER] and not slept["download", Sleep.CLIENT]

@@ -1,8 +1,8 @@
-"""record.py FOLDER all|auto|both [--fork] MODULE[:CASE]|SCRIPT.py...: records each, with one import of torch.
+"""record.py FOLDER all|auto[,...] [--fork] MODULE[:CASE]|SCRIPT.py...: records each, importing torch once.
 
 The programs end long before a real detailed start would. So under `auto` the recorder is told which steps to
-detail: the first two, and then one in four. All else is as in a long run. `both` records each program in
-the two ways, one straight after the other, into the folders `all` and `auto`.
+detail: the first two, and then one in four, in windows of two as in a long run. With several details, each
+program is recorded once for each, one run straight after the other, into numbered folders.
 
 A capture holds all the names and stacks that its process has seen, so with `--fork` each is quicker to read.
 A fork's steps are slower, though, since it copies each page that it writes to.
@@ -28,7 +28,7 @@ class MostlyLight(DetailPolicy):
         super().__init__(*arguments)
         self.steps_to_wait = 2
         self.turns = itertools.cycle(
-            [(Level.LIGHT, 3), (Level.SHAPES, 1), (Level.LIGHT, 3), (Level.OPERATORS, 1)]
+            [(Level.LIGHT, 3), (Level.OPERATORS, 1), (Level.SHAPES, 1), (Level.LIGHT, 3)]
         )
 
     def poll(self, now):
@@ -39,7 +39,7 @@ class MostlyLight(DetailPolicy):
 
 
 forks = "--fork" in sys.argv
-folder, detail, *sources = (word for word in sys.argv[1:] if word != "--fork")
+folder, details, *sources = (word for word in sys.argv[1:] if word != "--fork")
 programs = {}
 for source in sources:
     if source.endswith(".py"):
@@ -51,23 +51,23 @@ for source in sources:
         programs |= {wanted: found[wanted]} if wanted else found
 
 
-def record(name, program):
-    for own in ("all", "auto") if detail == "both" else (detail,):
-        policy_driver.DetailPolicy = MostlyLight if own == "auto" else DetailPolicy
-        torch.set_num_threads(1)
-        torch.manual_seed(0)
-        with opscope.profile(Path(folder, own if detail == "both" else "", name), detail=own):
-            program()
+def record(capture, detail, program):
+    policy_driver.DetailPolicy = MostlyLight if detail == "auto" else DetailPolicy
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with opscope.profile(capture, detail=detail):
+        program()
 
 
 torch.optim.SGD([torch.zeros(1)])  # imports the rest of PyTorch
 if forks:
-    record("nothing", int)  # loads the probes
-for name, program in programs.items():
+    record(Path(folder, "nothing"), "all", int)  # loads the probes
+for (name, program), (number, detail) in itertools.product(programs.items(), enumerate(details.split(","))):
+    arguments = Path(folder, str(number) * ("," in details), name), detail, program
     if not forks:
-        record(name, program)
+        record(*arguments)
         continue
-    child = multiprocessing.get_context("fork").Process(target=record, args=(name, program))
+    child = multiprocessing.get_context("fork").Process(target=record, args=arguments)
     child.start()
     child.join()
     assert child.exitcode == 0, name
