@@ -1,13 +1,14 @@
 """Light steps tell the same story as detailed ones. Two runs are compared, so this needs a quiet machine.
 
-Two detailed runs of one program differ by several points too, since the machine's speed drifts. So the runs
-of a pair follow each other, and a program whose first pairs leave a doubt is judged on many.
+Two detailed runs of one program differ by several points too, since the machine's speed drifts. So a program
+whose first pairs of runs leave a doubt is judged on many.
 """
 
 import re
 import statistics
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from support import ROOT, SHARED, cli, python
@@ -38,22 +39,29 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 MOST_APART, DOUBTFUL = 0.05, 0.04
 
 
-def record_pairs(folder, count, sources):
-    python(PROGRAMS / "record.py", folder, ",".join(["all,auto"] * count), "--fork", *sources, timeout=3000)
-    return [(folder / str(2 * number), folder / str(2 * number + 1)) for number in range(count)]
+class Story(NamedTuple):
+    findings: set
+    shares: Counter
 
 
 @pytest.fixture(scope="module")
-def first_pairs(tmp_path_factory):
-    return record_pairs(tmp_path_factory.mktemp("first"), 3, CASES.values())
+def short_pairs(tmp_path_factory):
+    """Each run has a new process, since a program finds its caches warm the second time."""
+    found, cases = {case: [] for case in CASES}, list(CASES)
+    for rounds in (3, 12):
+        for _ in range(rounds if cases else 0):
+            folders = {detail: tmp_path_factory.mktemp(detail) for detail in ("all", "auto")}
+            for detail, folder in folders.items():
+                python(PROGRAMS / "record.py", folder, detail, *map(CASES.get, cases), timeout=1000)
+            for case in cases:
+                found[case].append([story_of(folder / case) for folder in folders.values()])
+        cases = [case for case in cases if is_doubtful(found[case])]
+    return found
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_short_program_with_windows_of_detail(first_pairs, tmp_path, case):
-    def explained(folders):
-        return [[opscope.load(folder / case).explain() for folder in pair] for pair in folders]
-
-    check(explained(first_pairs), lambda: explained(record_pairs(tmp_path, 12, [CASES[case]])))
+def test_a_short_program_with_windows_of_detail(short_pairs, case):
+    check(short_pairs[case])
 
 
 @pytest.mark.parametrize("program", LONG_PROGRAMS, ids=lambda path: path.stem)
@@ -61,22 +69,33 @@ def test_a_long_program_under_the_defaults(tmp_path, program):
     """It has few windows of detail, and hardly a sample falls in one."""
     (start := tmp_path / "start.py").write_text(AFTER_THE_DETAILED_START)
 
-    def explained(*arguments):
+    def told(*arguments):
         cli("run", "--quiet", "--overwrite", "-o", tmp_path / "out", *arguments)
-        return opscope.load(tmp_path / "out").explain()
+        return story_of(tmp_path / "out")
 
     def pair():
-        return explained("--detail", "all", program, 5), explained(start, program, 12)
+        return told("--detail", "all", program, 5), told(start, program, 12)
 
-    check([pair()], lambda: [pair() for _ in range(4)])
+    pairs = [pair()]
+    check(pairs + [pair() for _ in range(4 * is_doubtful(pairs))])
 
 
-def check(pairs, more_pairs):
-    """Each pair has the verdict on a detailed run, and that on a light one."""
+def story_of(capture):
+    verdict = opscope.load(capture).explain()
+    return Story(
+        {(own["kind"], *map(own["where"].get, ("function", "layer", "holder"))) for own in verdict.findings},
+        sum((Counter({row["cause"]: row["share"]}) for row in verdict.budget), Counter()),
+    )
+
+
+def is_doubtful(pairs):
     detailed, light = usual_findings(pairs)
-    if light != detailed or max(map(abs, differences(pairs).values()), default=0) > DOUBTFUL:
-        pairs = pairs + more_pairs()
-        detailed, light = usual_findings(pairs)
+    return light != detailed or any(abs(apart) > DOUBTFUL for apart in differences(pairs).values())
+
+
+def check(pairs):
+    """Each pair has the story of a detailed run, and that of a light one."""
+    detailed, light = usual_findings(pairs)
     assert light == detailed
     apart = differences(pairs)
     assert apart == pytest.approx(dict.fromkeys(apart, 0), abs=MOST_APART)
@@ -84,25 +103,14 @@ def check(pairs, more_pairs):
 
 def usual_findings(pairs):
     """For each side, those that most of its runs have."""
-    for verdicts in zip(*pairs, strict=True):
-        found = Counter(finding for verdict in verdicts for finding in findings_of(verdict))
+    for stories in zip(*pairs, strict=True):
+        found = Counter(finding for story in stories for finding in story.findings)
         yield {finding for finding, count in found.items() if 2 * count > len(pairs)}
-
-
-def findings_of(verdict):
-    return {
-        (own["kind"], *map(own["where"].get, ("function", "layer", "holder"))) for own in verdict.findings
-    }
 
 
 def differences(pairs):
     """For each cause, the median of its light share less its detailed one."""
-    shares = [[shares_of(verdict) for verdict in pair] for pair in pairs]
-    causes = {cause for pair in shares for own in pair for cause in own}
     return {
-        cause: statistics.median(light[cause] - full[cause] for full, light in shares) for cause in causes
+        cause: statistics.median(light.shares[cause] - detailed.shares[cause] for detailed, light in pairs)
+        for cause in {cause for pair in pairs for story in pair for cause in story.shares}
     }
-
-
-def shares_of(verdict):
-    return sum((Counter({row["cause"]: row["share"]}) for row in verdict.budget), Counter())

@@ -1,8 +1,7 @@
-"""record.py FOLDER all|auto[,...] [--fork] MODULE[:CASE]|SCRIPT.py...: records each, importing torch once.
+"""record.py FOLDER all|auto [--fork] MODULE[:CASE]|SCRIPT.py...: records each, importing PyTorch only once.
 
 The programs end long before a real detailed start would. So under `auto` the recorder is told which steps to
-detail: the first two, and then one in four, in windows of two as in a long run. With several details, each
-program is recorded once for each, one run straight after the other, into numbered folders.
+detail: the first two, and then one in four, in windows of two. All else is as in a long run.
 
 A capture holds all the names and stacks that its process has seen, so with `--fork` each is quicker to read.
 A fork's steps are slower, though, since it copies each page that it writes to.
@@ -39,7 +38,9 @@ class MostlyLight(DetailPolicy):
 
 
 forks = "--fork" in sys.argv
-folder, details, *sources = (word for word in sys.argv[1:] if word != "--fork")
+folder, detail, *sources = (word for word in sys.argv[1:] if word != "--fork")
+if detail == "auto":
+    policy_driver.DetailPolicy = MostlyLight
 programs = {}
 for source in sources:
     if source.endswith(".py"):
@@ -51,23 +52,21 @@ for source in sources:
         programs |= {wanted: found[wanted]} if wanted else found
 
 
-def record(capture, detail, program):
-    policy_driver.DetailPolicy = MostlyLight if detail == "auto" else DetailPolicy
+def record(name, program):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    with opscope.profile(capture, detail=detail):
+    with opscope.profile(f"{folder}/{name}", detail=detail):
         program()
 
 
 torch.optim.SGD([torch.zeros(1)])  # imports the rest of PyTorch
 if forks:
-    record(Path(folder, "nothing"), "all", int)  # loads the probes
-for (name, program), (number, detail) in itertools.product(programs.items(), enumerate(details.split(","))):
-    arguments = Path(folder, str(number) * ("," in details), name), detail, program
+    record("nothing", int)  # loads the probes
+for name, program in programs.items():
     if not forks:
-        record(*arguments)
+        record(name, program)
         continue
-    child = multiprocessing.get_context("fork").Process(target=record, args=arguments)
+    child = multiprocessing.get_context("fork").Process(target=record, args=(name, program))
     child.start()
     child.join()
     assert child.exitcode == 0, name
