@@ -15,6 +15,7 @@ from opscope.analysis.verdict.budget import device_time
 from opscope.analysis.verdict.budget.culprits import users_frames
 from opscope.analysis.verdict.budget.entry import Cause, Entry, scaled, time_of
 from opscope.analysis.verdict.budget.feeding import Feeding
+from opscope.analysis.verdict.budget.lane_time import LaneTime
 from opscope.analysis.verdict.budget.operators import Operators, read_operators
 from opscope.analysis.verdict.budget.own_time import OwnTime
 from opscope.analysis.verdict.budget.pace import Pace, pace_of
@@ -75,7 +76,7 @@ def work_out(run: Run, peers: list[Run]) -> Budget:
     on_host: dict[OwnTime, tuple[Intervals, dict[Phase | None, Intervals]]] = {}
     for tracks, moments in lanes:
         operators.append(read_operators(run, tracks, run.examined & moments))
-        thread, whole = OwnTime(run, tracks, operators[-1], feeding, peers), moments
+        thread, whole = OwnTime(LaneTime(run, tracks, operators[-1], feeding, peers)), moments
         if run.device:
             busy, exposed, moments = device_time.while_busy(run, moments, peers)
             own, communicating = own + busy, communicating | exposed
@@ -93,7 +94,7 @@ def work_out(run: Run, peers: list[Run]) -> Budget:
     for thread, (moments, phases) in on_host.items():
         for phase in phases:
             own += thread.in_phase(phase, {lane: its[phase] for lane, (_, its) in on_host.items()})
-        own, communicating = own + thread.preempted(moments), communicating | thread.communicating
+        own, communicating = own + thread.lane.preempted(moments), communicating | thread.lane.communicating
     own, elsewhere = (
         [part for entry in entries for part in explain_sleep(run, feeding, waits, entry)]
         for entries in (own, elsewhere)
