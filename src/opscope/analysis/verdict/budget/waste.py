@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from opscope.analysis.graph.operations import numbered
 from opscope.analysis.run.intervals import Intervals
 from opscope.analysis.run.padding import padding_share, read_padding
 from opscope.analysis.run.phases import calls_with, read_detail, read_tokens
@@ -85,6 +86,17 @@ def _shaped_arithmetic(budget: Budget) -> np.ndarray:
     has_shapes = np.searchsorted(began, run.steps.end) > np.searchsorted(began, run.steps.start)
     weights = sample_of(run.store, run.steps, has_shapes).weights
     return np.asarray(_arithmetic(budget) * is_shaped * weights.at(operators.start))
+
+
+def _share_in_all_steps(budget: Budget, waste: np.ndarray) -> float:
+    """Of the arithmetic. The few steps with shapes say how much of each layer's operator is waste, and all
+    the examined ones how long it takes.
+    """
+    operators, shaped = budget.operators[0], _shaped_arithmetic(budget)
+    kind = numbered(operators.name, operators.layer)
+    parts = np.bincount(kind, shaped * waste) / np.maximum(np.bincount(kind, shaped), 1)
+    times = _arithmetic(budget) * operators.weight
+    return float(times @ parts[kind] / max(times.sum(), 1))
 
 
 def _anomaly_mode(budget: Budget) -> Portion | None:
@@ -170,8 +182,7 @@ def _dense_tables(budget: Budget) -> Portion | None:
             proof = f"A lookup uses at most {prod(rows):,} of a table's {table[0]:,} rows."
     if not (proof and run.trains):
         return None
-    shaped = _shaped_arithmetic(budget)
-    return _portion(budget, Cause.DENSE_TABLE, proof, shaped[waste].sum() / max(shaped.sum(), 1))
+    return _portion(budget, Cause.DENSE_TABLE, proof, _share_in_all_steps(budget, waste))
 
 
 def _sliced_gradients(budget: Budget) -> Portion | None:
