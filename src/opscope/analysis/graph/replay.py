@@ -101,10 +101,11 @@ class Replay:
     def _ends(self, window: _Window, work: Shares, waited: Shares) -> Shares:
         """One more than the rows, so that NONE finds the start of time."""
         done = np.zeros(len(window.rows) + 1)
+        saved = self._work - work
         # A sender that has less to do holds up its messages less.
-        gone = ((self._work - work) / np.maximum(self._work, 1))[self._source]
+        gone = (saved / np.maximum(self._work, 1))[self._source]
         kept = 1 - gone * self._graph.held / np.maximum(self._lag, 1)
-        lag = self._lag * kept - self._saved_in_line(self._work - work)
+        lag = self._lag * kept - self._saved_in_line(saved)
         lengths = np.column_stack([own[window.rows] for own in (work, self._own * kept, lag, waited)])
         _importer.replay(window.links, lengths, done)
         return done

@@ -86,8 +86,6 @@ class Sample:
     def at_most(self, count: int, has_shapes: Chosen) -> "Sample":
         """Keeps about `count` known steps: the first of each group, and its first with shapes."""
         sizes = np.bincount(self.group[self.known & (self.group >= 0)])
-        if sizes.sum() <= count:
-            return self
         ordered = np.sort(sizes)
         even_shares = (count - np.cumsum(ordered) + ordered) // np.arange(len(sizes), 0, -1)
         most = max(int(even_shares.max()), 1)
@@ -115,7 +113,12 @@ def _have_shapes(store: Store, steps: Steps) -> Chosen:
     (began,) = store.columns(
         f"SELECT start FROM spans WHERE detail > 0 AND {one_of('track', np.unique(steps.track))} ORDER BY 1"
     ).values()
-    return np.searchsorted(began, steps.end) > np.searchsorted(began, steps.start)
+    return steps_that_hold(steps, began)
+
+
+def steps_that_hold(steps: Steps, moments: Times) -> Chosen:
+    """Those in which one of the sorted moments lies."""
+    return np.searchsorted(moments, steps.end) > np.searchsorted(moments, steps.start)
 
 
 def detailed_sample(store: Store, steps: Steps) -> Sample:

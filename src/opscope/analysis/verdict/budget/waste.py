@@ -13,7 +13,7 @@ from opscope.analysis.run.padding import padding_share, read_padding
 from opscope.analysis.run.phases import calls_with, read_detail, read_tokens
 from opscope.analysis.run.selection import names_in_role
 from opscope.analysis.run.stacks import passes_through
-from opscope.analysis.run.step_kinds import sample_of
+from opscope.analysis.run.step_kinds import sample_of, steps_that_hold
 from opscope.analysis.verdict import thresholds
 from opscope.analysis.verdict.budget.causes import Budget
 from opscope.analysis.verdict.budget.culprits import Activity, above_the_model
@@ -82,8 +82,7 @@ def _shaped_arithmetic(budget: Budget) -> np.ndarray:
     """Of each operator of the first lane. Only some steps have shapes, so those stand for the others."""
     run, operators = budget.run, budget.operators[0]
     is_shaped = operators.detail > 0
-    began = operators.start[is_shaped]
-    has_shapes = np.searchsorted(began, run.steps.end) > np.searchsorted(began, run.steps.start)
+    has_shapes = steps_that_hold(run.steps, operators.start[is_shaped])
     weights = sample_of(run.store, run.steps, has_shapes).weights
     return np.asarray(_arithmetic(budget) * is_shaped * weights.at(operators.start))
 
